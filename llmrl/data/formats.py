@@ -1,0 +1,145 @@
+"""Text formats read into plain rows, with every value as written.
+
+The CSV and JSON loaders of `datasets` infer types (`007` becomes 7) and fill in nested keys, so they are not used.
+"""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llmrl.errors import UsageError
+
+Row = dict[str, Any]
+
+
+def _lines(path: Path) -> Iterator[str]:
+    # Decoding works in blocks, so a strict decoder could not say which line holds a bad byte.
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                line.encode()
+            except UnicodeEncodeError:
+                raise UsageError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+            yield line
+
+
+def _first_line(path: Path) -> str:
+    return next((line for line in _lines(path) if line.strip()), "")
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _read_text(path: Path, text_column: str) -> Iterator[Row]:
+    return ({text_column: line.removesuffix("\n")} for line in _lines(path) if line.strip())
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        raise ValueError(f"the key {_repeated(key for key, _ in pairs)!r} appears twice in one object")
+    return row
+
+
+_decode_json = json.JSONDecoder(object_pairs_hook=_json_object).decode
+
+
+def _json_row(value: Any, text_column: str) -> Row:
+    if isinstance(value, dict) and value:
+        return value
+    if isinstance(value, str):
+        return {text_column: value}
+    raise ValueError(f'expected an object such as {{"{text_column}": "..."}}, found {json.dumps(value)[:40]}')
+
+
+def _read_json_lines(path: Path, text_column: str) -> Iterator[Row]:
+    for number, line in enumerate(_lines(path), 1):
+        if line.isspace():
+            continue
+        try:
+            yield _json_row(_decode_json(line), text_column)
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{path}, line {number}: invalid JSON ({error.msg}: character {error.pos + 1}). "
+                "Write one whole object on each line, or one list of objects in a .json file."
+            ) from None
+        except ValueError as error:
+            raise UsageError(f"{path}, line {number}: {error}.") from None
+
+
+def _read_json(path: Path, text_column: str) -> Iterator[Row]:
+    if not _first_line(path).lstrip().startswith("["):  # `Dataset.to_json` writes JSON Lines under this suffix.
+        yield from _read_json_lines(path, text_column)
+        return
+    text = "".join(_lines(path))
+    try:
+        values = _decode_json(text)
+    except ValueError as error:
+        raise UsageError(f"{path}: invalid JSON ({error}).") from None
+    for number, value in enumerate(values, 1):
+        try:
+            yield _json_row(value, text_column)
+        except ValueError as error:
+            raise UsageError(f"{path}, row {number}: {error}.") from None
+
+
+def _records(path: Path, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record that is not blank, with the line on which it starts."""
+    csv.field_size_limit(2**31 - 1)  # The default is shorter than a long prompt.
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f'{path}, line {line}: unbalanced quotes ({error}). Quote the whole cell and write each " in it as "".'
+        ) from None
+
+
+def _read_table(path: Path, text_column: str, *, delimiters: str) -> Iterator[Row]:
+    unquoted_header = "".join(_first_line(path).split('"')[::2])
+    used = [delimiter for delimiter in delimiters if delimiter in unquoted_header] or [delimiters[0]]
+    if len(used) > 1:
+        raise UsageError(
+            f"{path}: the header is separated by both {used[0]!r} and {used[1]!r}. Quote the names that hold one."
+        )
+    delimiter = used[0]
+    padded = 0 < unquoted_header.count(f"{delimiter} ") == unquoted_header.count(delimiter)  # Typed as "a, b, c".
+    records = _records(path, delimiter, padded)
+    header_line, header = next(records, (1, []))
+    names = [name.strip() for name in header]
+    if repeated := _repeated(filter(None, names)):
+        raise UsageError(f"{path}, line {header_line}: the column {repeated!r} appears twice.")
+    for line, cells in records:
+        if len(cells) != len(names):
+            raise UsageError(
+                f"{path}, line {line}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
+                f"The header must come first, and a cell that holds {delimiter!r} must be quoted."
+            )
+        if cells == header:
+            raise UsageError(f"{path}, line {line}: the header appears again. Remove this line.")
+        row = dict(zip(names, cells))
+        if "" in row:  # Spreadsheets save empty columns, and pandas saves its index first, without a name.
+            del row[""]
+            if stray := next((cell for name, cell in zip(names[1:], cells[1:]) if not name and cell.strip()), None):
+                raise UsageError(f"{path}, line {line}: {stray[:40]!r} is in a column that the header does not name.")
+        yield row
+
+
+# Each takes the file and the column for rows that are bare text.
+TEXT_READERS: dict[str, Callable[[Path, str], Iterator[Row]]] = {
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".json": _read_json,
+    ".csv": partial(_read_table, delimiters=",;\t"),
+    ".tsv": partial(_read_table, delimiters="\t"),
+    ".txt": _read_text,
+}
