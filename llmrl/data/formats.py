@@ -104,10 +104,10 @@ def _records(path: Path, delimiter: str, padded: bool) -> Iterator[tuple[int, li
         ) from None
 
 
-def _read_table(path: Path, text_column: str, *, delimiters: str) -> Iterator[Row]:
+def _read_table(path: Path, text_column: str, *, usual: str) -> Iterator[Row]:
     unquoted_header = "".join(_first_line(path).split('"')[::2])
-    used = [delimiter for delimiter in delimiters if delimiter in unquoted_header] or [delimiters[0]]
-    if len(used) > 1:
+    used = [delimiter for delimiter in "\t,;" if delimiter in unquoted_header] or [usual]
+    if len(used) > 1 and not used[0] == usual == "\t":  # A TSV file has no need to quote commas.
         raise UsageError(
             f"{path}: the header is separated by both {used[0]!r} and {used[1]!r}. Quote the names that hold one."
         )
@@ -130,7 +130,10 @@ def _read_table(path: Path, text_column: str, *, delimiters: str) -> Iterator[Ro
         if "" in row:  # Spreadsheets save empty columns, and pandas saves its index first, without a name.
             del row[""]
             if stray := next((cell for name, cell in zip(names[1:], cells[1:]) if not name and cell.strip()), None):
-                raise UsageError(f"{path}, line {line}: {stray[:40]!r} is in a column that the header does not name.")
+                raise UsageError(
+                    f"{path}, line {line}: {stray[:40]!r} is in a column that the header does not name. "
+                    f"Line {header_line} was read as the header."
+                )
         yield row
 
 
@@ -139,7 +142,7 @@ TEXT_READERS: dict[str, Callable[[Path, str], Iterator[Row]]] = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,
-    ".csv": partial(_read_table, delimiters=",;\t"),
-    ".tsv": partial(_read_table, delimiters="\t"),
+    ".csv": partial(_read_table, usual=","),
+    ".tsv": partial(_read_table, usual="\t"),
     ".txt": _read_text,
 }

@@ -65,6 +65,7 @@ def test_values_arrive_as_written(tmp_path, suffix, streaming):
         ("a.csv", b"\n  \nprompt;answer\na;007\n;\nb;NA\n"),
         ("a.csv", b";\nprompt;answer\na;007\nb;NA\n"),
         ("a.csv", b"prompt\tanswer\ra\t007\rb\tNA\r"),
+        ("a.tsv", b"prompt;answer\na;007\nb;NA\n"),
         ("A.CSV", b' Prompt ," ANSWER"\na,007\nb,NA\n'),
         ("a.csv", b",prompt,answer,,\n0,a,007,,\n1,b,NA,,\n"),
         ("a.csv", b'prompt, answer\na, "007"\nb, NA\n'),
@@ -79,6 +80,10 @@ def test_files_as_people_save_them(tmp_path, name, content):
 
 def test_semicolons_leave_commas_in_cells(tmp_path):
     assert list(load_rows(save(tmp_path / "a.csv", ROWS, delimiter=";"))) == ROWS
+
+
+def test_a_tsv_header_may_hold_commas(tmp_path):
+    assert load_bytes(tmp_path / "a.tsv", b"prompt\tcost, in euros\na\t1,5\n")[0]["cost, in euros"] == "1,5"
 
 
 def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(tmp_path):
