@@ -1,0 +1,263 @@
+import json
+import subprocess
+import sys
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from llmrl.errors import UsageError
+from llmrl.rewards import (
+    exact_match_reward,
+    json_reward,
+    length_reward,
+    math_reward,
+    multiple_choice_reward,
+    regex_reward,
+    think_format_reward,
+)
+
+GRADED = Path(__file__).parents[2] / "../shared/data/gsm8k/graded_solutions.jsonl"
+
+RIGHT = {
+    "18": [
+        "18",
+        "$18.",
+        "18.00",
+        "It is 18!",
+        "She makes $2 an egg, so **$18** a day.",
+        "She sells 9 eggs for $2 each and makes 9 * $2 = $18",
+        "The answer is 18. I checked it 3 times.",
+        "The answer is 18, and 3 eggs are left.",
+        "The answer is 18 (9 eggs at $2).",
+        "The answer is 9 x 2 = 18 for 1 day",
+        "The answer is 18, not 17.",
+        "It is 18, not 17.",
+        "**Final Answer:**\n\n18\n\n2 more things to note.",
+        "The answer is 17. No, wait: the answer is 18.",
+        "The answer is below.\nFirst 16 - 7 = 9.\nThen 18.",
+        "#### 18\nNext question: 5 cats",
+        "#### 1. Count\n16 - 7 = 9 and 9 * 2 = 18",
+        "<answer>18</answer> in 2 steps",
+        r"So \boxed{18} eggs in 3 days",
+        r"\boxed{17} was wrong, it is \boxed{18}",
+        r"\boxed{\$18}",
+        r"\boxed{18 \text{ dollars}}",
+        r"\boxed{\boxed{18}}",
+        r"\(x = 18\)",
+        r"\[ 2 \times 9 = 18 \]",
+        "<think>The answer is 17.</think>18",
+        "The answer is 17.</think>18",
+        "答案是18。",
+        "18kg",
+        "2(9)",
+        "18%",
+    ],
+    "1,000": ["1000", "1,000.", "1 000", "$1,000.00", r"\boxed{1{,}000}", r"\boxed{1,\!000}", "1e3", "10^3", "10**3"],
+    "007": ["7", "7.0"],
+    "-7": ["-7", "It is \N{MINUS SIGN}7.", "-$7", "$-7$", "3 - 10 = -7"],
+    "0.5": [r"\frac{1}{2}", r"It is $\dfrac12$.", "1/2", ".5", "50%", "1/2 or 0.5"],
+    r"\frac{3}{2}": ["1.5", "1 1/2", "The answer is 3/2 cups"],
+    r"2\sqrt{2}": [r"\boxed{\sqrt{8}}", r"It is 2 \sqrt{2}", "2*sqrt(2)", "2√2"],
+    r"\pi": [r"\boxed{\pi}", "It is π."],
+    "x^2 + 2x + 1": [r"\boxed{(x+1)^2}", "The answer is $ (x + 1)^2 $.", "(x+1)^2"],
+    "y = 2x + 1": [r"\boxed{y = 1 + 2x}"],
+    "(1, 2)": [r"\boxed{(1,2)}", "The point is (1, 2)."],
+    "1, 2": [r"\boxed{2, 1}", "The roots are 1 and 2.", r"$\boxed{1}$ and $\boxed{2}$", "x = 1 or x = 2"],
+    r"\text{Evelyn}": [r"\boxed{\text{Evelyn}}"],
+}
+WRONG = {
+    "18": [
+        "-18",
+        "180",
+        "1.8",
+        "18.5",
+        "1/18",
+        "18^2",
+        "sqrt(18)",
+        "9(9)",
+        "$x >= 18$",
+        "The answer is 17. I had 18 at first.",
+    ],
+    "1,000": ["1", "000", "1.000"],
+    "0.0000001": ["0.0000002"],
+    "12345678901234567890": ["12345678901234567891"],
+    "0.5": [r"\frac{1}{3}", "2"],
+    "(1, 2)": [r"\boxed{(2, 1)}"],
+    "1, 2": ["1", "1, 2, 3"],
+}
+
+
+def graded(reward, texts, answer, **options):
+    logged = {}
+    scores = reward(texts, answer, log_metric=logged.__setitem__, log_extra=logged.__setitem__, **options)
+    return scores, logged
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply", "score"),
+    [(gold, reply, score) for score, cases in [(1, RIGHT), (0, WRONG)] for gold in cases for reply in cases[gold]],
+)
+def test_math_is_graded_as_a_person_would(gold, reply, score):
+    scores, logged = graded(math_reward, [reply], [gold])
+    assert (scores, logged["unparsed"]) == ([score], [False])
+
+
+@pytest.mark.parametrize(
+    "guesses",
+    [
+        "17, 18, 19",
+        "17 18 19",
+        "17\n18\n19",
+        "It could be:\n- 17\n- 18\n- 19",
+        "The answer is 17, 18, or 19.",
+        "The answer is $17 or $18 or maybe $19.",
+        "17 eggs or 18 eggs or 19 eggs",
+        "x = 17, x = 18, x = 19",
+        "<answer>17</answer><answer>18</answer><answer>19</answer>",
+        r"\boxed{17} \boxed{18} \boxed{19}",
+        r"$\boxed{17}$, $\boxed{18}$ or $\boxed{19}$",
+        r"\boxed{17, 18, 19}",
+        r"\boxed{x = 17, x = 18, x = 19}",
+        r"\boxed{17, 18, x = 19}",
+        r"\boxed{17 \text{ or } 18 \text{ or } 19}",
+        r"\boxed{17 or 18 or 19}",
+        r"\boxed{17 18 19}",
+        r"\boxed{18 \pm 1}",
+    ],
+)
+def test_listing_guesses_earns_nothing(guesses):
+    assert math_reward([guesses] * 4, ["17", "18", "19", "54"]) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [18, 18.0, np.int64(18), np.float32(18), Decimal(18), Fraction(18), " 18 ", "$18", "18 dollars", "2 * 9\n#### 18"],
+)
+def test_forms_of_gold_answer(gold):
+    assert math_reward(["18", "9"], [gold, gold]) == [1, 0]
+
+
+def test_float_gold_answers_are_read_as_they_were_typed():
+    assert math_reward(["0.3", "0.0000001"], [0.1 + 0.2, 1e-7]) == [1, 1]
+
+
+@pytest.mark.parametrize("gold", [None, "", "NA", "None", float("nan"), True, [], "3 cats ate 4 fish", r"\frac{1}{"])
+def test_unreadable_gold_is_unscored_whatever_the_reply(gold):
+    scores, logged = graded(math_reward, ["4", "No idea", "4"], [gold, gold, "4"])
+    assert scores == [None, None, 1]
+    assert logged["math_unreadable_gold"] == 2
+
+
+def test_no_answer_is_told_apart_from_a_wrong_one():
+    texts = ["5", "", "I don't know.", "<think>It is 4", "<think>4</think>", r"\boxed{}", r"\boxed{+*}", "It is 4"]
+    scores, logged = graded(math_reward, texts, [4] * 8, rendered_prompts=["Q"] * 7 + ["Q<think>\n"])
+    assert scores == [0] * 8
+    assert logged == {"unparsed": [False] + [True] * 7, "math_timeouts": 0, "math_unreadable_gold": 0}
+
+
+@pytest.mark.skipif(not GRADED.exists(), reason="needs ../shared/data/gsm8k/graded_solutions.jsonl")
+def test_agreement_with_gsm8k_labels():
+    rows = [json.loads(line) for line in GRADED.read_text().splitlines()]
+    cases = [(row["ground_truth"], value) for row in rows for value in row.values() if isinstance(value, dict)]
+    scores = math_reward([case["solution"] for _, case in cases], [gold for gold, _ in cases])
+    assert np.mean([score == case["is_correct"] for score, (_, case) in zip(scores, cases)]) >= 0.995
+
+
+def test_exact_match():
+    texts = [" New\n York ", "new york", "<think>Rome?</think>New York", "So <answer>New York</answer>", "", "NYC"]
+    scores, logged = graded(exact_match_reward, texts, ["New York"] * 5 + [["New York", "NYC"]])
+    assert scores == [1, 0, 1, 1, 0, 1]
+    assert logged["unparsed"] == [False] * 4 + [True, False]
+    assert exact_match_reward(["STRASSE"], ["Straße"], ignore_case=True) == [1]
+    assert exact_match_reward(["7", "007", "7", "e\u0301"], ["007", "007", 7, "é"]) == [0, 1, 1, 1]
+    assert exact_match_reward(["<answer>a</answer> or <answer>b</answer>"] * 2, ["a", "b"]) == [0, 0]
+    assert exact_match_reward(["None", "nan", ""], [None, float("nan"), " "]) == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "picked"),
+    [
+        ("B", "B"),
+        ("b.", "B"),
+        ("(B) Paris, since C is a river", "B"),
+        ("I think it is **B**.", "B"),
+        ("A capital is needed, so B", "B"),
+        ("A is wrong. The answer is option (C), not D.", "C"),
+        ("The answer is A because B is a river.", "A"),
+        ("A. Rome\nB. Paris\nAnswer: b", "B"),
+        (r"Not A: \boxed{\text{D}}", "D"),
+        ("<think>A</think><answer>C</answer>", "C"),
+        ("The answer is a city.", None),
+        ("I'm not sure.", None),
+        ("A or B", None),
+        ("The answer is (A), (B) or (C).", None),
+        ("A. Rome\nB. Paris\nC. Oslo", None),
+    ],
+)
+def test_multiple_choice(reply, picked):
+    assert multiple_choice_reward([reply] * 10, list("ABCDEFGHIJ")) == [letter == picked for letter in "ABCDEFGHIJ"]
+
+
+def test_multiple_choice_gold_answers():
+    scores, logged = graded(multiple_choice_reward, ["B"] * 7 + ["Hmm"], ["(b)", 1, 0, "1", "Paris", -1, None, "B"])
+    assert scores == [1, 1, 0, None, None, None, None, 0]
+    assert logged == {"multiple_choice_unreadable_gold": 4, "unparsed": [False] * 7 + [True]}
+    assert multiple_choice_reward(["Answer: 2"] * 3, ["2", 2, 1], letters="1234") == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "score"),
+    [
+        ("Q", "\n<think>\nhm\n</think>\n4", 1),
+        ("Q<think>\n", "hm</think>4", 1),
+        ("Use <think> tags. Q", "hm</think>4", 0),
+        ("Q<think>", "<think>hm</think>4", 0),
+        ("Q", "So <think>hm</think>4", 0),
+        ("Q", "<think>hm", 0),
+        ("Q", "<think> </think>4", 0),
+        ("Q", "<think>hm</think>\n", 0),
+        ("Q", "<think>hm</think>4</think>", 0),
+        ("Q", "</think>hm<think>4", 0),
+    ],
+)
+def test_think_format(prompt, text, score):
+    assert think_format_reward([text], [prompt]) == [score]
+
+
+def test_json():
+    fenced = '```json\n{"a": 1}\n```'
+    assert json_reward([' {"a": [1]}\n', "<think>hm</think>[]"]) == [1, 1]
+    assert json_reward(["{'a': 1}", "[NaN]", "{} {}", "7", "", "[" * 100_000, fenced]) == [0] * 7
+    assert json_reward([fenced, "{}", f"Here: {fenced}"], allow_fence=True) == [1, 1, 0]
+
+
+def test_regex():
+    assert regex_reward(["so\n#### 4", "#### four"], pattern=r"#### \d+$") == [1, 0]
+
+
+def test_length():
+    completions = [[0] * length for length in (0, 10, 15, 30)]
+    assert length_reward(completions) == [0, -0.01, -0.015, -0.03]
+    assert length_reward(completions, free_tokens=10, scale=10) == [0, 0, -0.5, -2]
+
+
+@pytest.mark.parametrize(
+    ("reward", "arguments"),
+    [
+        (regex_reward, {"texts": [], "pattern": "("}),
+        (length_reward, {"completion_ids": [], "scale": 0}),
+        (math_reward, {"texts": [], "answer": [], "timeout": 0}),
+        (multiple_choice_reward, {"texts": [], "answer": [], "letters": ""}),
+    ],
+)
+def test_bad_options_name_the_reward(reward, arguments):
+    with pytest.raises(UsageError, match=reward.__name__):
+        reward(**arguments)
+
+
+def test_importing_the_rewards_loads_nothing_heavy():
+    code = "import sys, llmrl.rewards; print(sorted({'torch', 'transformers', 'sympy'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
