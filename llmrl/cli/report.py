@@ -1,0 +1,17 @@
+"""`llmrl report`: one HTML page about one or more runs."""
+
+import argparse
+from pathlib import Path
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="llmrl report", description="Write one self-contained HTML page about runs.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir; several are overlaid")
+    parser.add_argument("-o", "--output", type=Path, help="the page to write (default: report.html in the first run)")
+    args = parser.parse_args(argv)
+
+    from llmrl.reporting.html import write_report
+
+    output = args.output or args.runs[0] / "report.html"
+    write_report(args.runs, output)
+    print(output)

@@ -1,0 +1,194 @@
+"""One self-contained HTML page about one or more runs. It holds no script and loads nothing."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import yaml
+from matplotlib.ticker import MaxNLocator
+
+from llmrl.errors import UsageError
+
+Record = dict[str, Any]
+
+_MAX_POINTS = 250
+_MAX_GROUPS = 24
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8a5cc2")  # Mostly Okabe-Ito.
+_FIRST_METRICS = ("reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", "completions/mean_length")
+_EVAL_BOUNDS = ("eval_reward_low", "eval_reward_high")
+_PHASES = ("rollout", "reward", "targets", "update", "sync")
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    colour: str
+    config: Record
+    metrics: list[Record]
+    evaluations: list[Record]
+    groups: list[Record]
+    total_groups: int
+
+
+@dataclass(frozen=True)
+class _Curve:
+    run: _Run
+    points: np.ndarray  # [points, 4]: step, value, and the lower and upper edge of its band
+
+
+@dataclass(frozen=True)
+class _Chart:
+    title: str
+    curves: list[_Curve]  # Steps and values are scaled to [0, 1], from the first tick to the last.
+    x_ticks: list[str]
+    y_ticks: list[str]
+    non_finite: int
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
+    # Runs are named by as much of their paths as tells them apart.
+    root = os.path.commonpath([path.parent for path in paths])
+    try:
+        runs = [_read_run(path, os.path.relpath(path, root), n) for n, path in enumerate(paths)]
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(_render(runs), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(str(error)) from error
+
+
+def _read_run(folder: Path, name: str, index: int) -> _Run:
+    if not (folder / "config.yaml").is_file():
+        cause = "it holds no config.yaml" if folder.is_dir() else "there is no such folder"
+        raise UsageError(f"{folder} is not a run: {cause}. Pass the output_dir of a training run.")
+    try:
+        config = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UsageError(f"{folder / 'config.yaml'} is not valid YAML: {error}") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{folder} is not a run: its config.yaml holds no settings.")
+    # Two passes, because the completions of a long run need not fit in memory.
+    total = sum(1 for _ in _records(folder / "completions.jsonl"))
+    shown = set(np.linspace(0, total - 1, min(total, _MAX_GROUPS)).round())
+    return _Run(
+        name=name,
+        colour=_COLOURS[index % len(_COLOURS)],
+        config=config,
+        metrics=list(_records(folder / "metrics.jsonl")),
+        evaluations=list(_records(folder / "evaluations.jsonl")),
+        groups=[group for n, group in enumerate(_records(folder / "completions.jsonl")) if n in shown],
+        total_groups=total,
+    )
+
+
+def _records(path: Path) -> Iterator[Record]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if not line.endswith(b"\n") or not any(rest.strip() for rest in file):
+                    return  # The run was killed while writing this line, or is writing it now.
+                record = None
+            if not isinstance(record, dict) or not _is_finite(record.get("step")):
+                raise UsageError(f'{path}, line {number}: expected a JSON object with a "step".')
+            yield record
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _numeric_keys(logs: list[list[Record]], first: Sequence[str]) -> list[str]:
+    keys = {key for log in logs for record in log for key, value in record.items() if isinstance(value, int | float)}
+    return [key for key in first if key in keys] + sorted(keys - {"step", *first})
+
+
+def _points(log: list[Record], key: str) -> np.ndarray:
+    """Rows of step, value, low, high. Only the held-out reward has an interval."""
+    kept = [record for record in log if isinstance(record.get(key), int | float)]
+    points = np.array([(record["step"], record[key]) for record in kept], float).reshape(-1, 2)[:, [0, 1, 1, 1]]
+    if key == "eval_reward":
+        for point, record in zip(points, kept):
+            point[2:] = [record[bound] if _is_finite(record.get(bound)) else point[1] for bound in _EVAL_BOUNDS]
+    return points
+
+
+def _binned(points: np.ndarray) -> np.ndarray:
+    """At most `_MAX_POINTS` means. The band spans each bin's extremes, so that a spike stays in sight."""
+    starts = np.unique(np.linspace(0, len(points), _MAX_POINTS, endpoint=False).astype(int))
+    means = np.add.reduceat(points[:, :2], starts) / np.diff(starts, append=len(points))[:, None]
+    low, high = np.minimum.reduceat(points[:, 2], starts), np.maximum.reduceat(points[:, 3], starts)
+    return np.column_stack([means, low, high])
+
+
+def _ticks(values: np.ndarray, *, integer: bool) -> np.ndarray:
+    """Round numbers that enclose the values."""
+    low, high = (values.min(), values.max()) if values.size else (0, 1)
+    if math.isclose(low, high, rel_tol=1e-5):
+        margin = 1 if integer else abs(high) / 2 or 1
+        low, high = low - margin, high + margin
+    return np.asarray(MaxNLocator(5, steps=[1, 2, 5, 10], integer=integer).tick_values(low, high))
+
+
+def _chart(key: str, runs: list[_Run], logs: list[list[Record]]) -> _Chart:
+    series, non_finite = [], 0
+    for run, log in zip(runs, logs):
+        points = _points(log, key)
+        finite = points[np.isfinite(points[:, 1])]
+        non_finite += len(points) - len(finite)
+        if len(finite):
+            series.append((run, _binned(finite)))
+    everything = np.concatenate([points for _, points in series] or [np.empty((0, 4))])
+    x, y = _ticks(everything[:, 0], integer=True), _ticks(everything[:, 1:], integer=False)
+    origin, size = np.array([x[0], *[y[0]] * 3]), np.array([np.ptp(x), *[np.ptp(y)] * 3])
+    curves = [_Curve(run, (points - origin) / size) for run, points in series]
+    return _Chart(key, curves, [f"{tick:,.0f}" for tick in x], [f"{tick:g}" for tick in y], non_finite)
+
+
+def _time_spent(run: _Run) -> dict[str, float]:
+    """Seconds in each phase over the whole run. What a step spent outside its phases is "other"."""
+    seconds = dict.fromkeys([*_PHASES, "other"], 0.0)
+    for record in run.metrics:
+        parts = {phase: record[f"time/{phase}"] for phase in _PHASES if _is_finite(record.get(f"time/{phase}"))}
+        if _is_finite(record.get("step_time")):
+            parts["other"] = max(0.0, record["step_time"] - sum(parts.values()))
+        for phase, spent in parts.items():
+            seconds[phase] += spent
+    return seconds
+
+
+def _figure(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "\N{EN DASH}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _render(runs: list[_Run]) -> str:
+    metrics, evaluations = [run.metrics for run in runs], [run.evaluations for run in runs]
+    eval_keys = [key for key in _numeric_keys(evaluations, ["eval_reward"]) if key not in _EVAL_BOUNDS]
+    settings = {key: [str(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["figure"] = _figure
+    return environment.get_template("report.html.jinja").render(
+        runs=runs,
+        charts=[_chart(key, runs, metrics) for key in _numeric_keys(metrics, _FIRST_METRICS)],
+        max_points=_MAX_POINTS,
+        eval_keys=eval_keys,
+        eval_charts=[_chart(key, runs, evaluations) for key in eval_keys],
+        times=[_time_spent(run) for run in runs],
+        settings=settings,
+        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+    )
