@@ -1,0 +1,51 @@
+"""Policies on disk: arrays in safetensors and a description in JSON, so that loading one runs no code."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from llmrl.classic.evaluation import Policy
+from llmrl.classic.neural.networks import CategoricalPolicy, GaussianPolicy, QNetwork
+from llmrl.classic.spaces import Spaces
+from llmrl.classic.tabular.policy import TabularPolicy, policy_table
+from llmrl.errors import UsageError
+
+_DESCRIPTION, _ARRAYS = "policy.json", "policy.safetensors"
+_NETWORKS = {kind.__name__: kind for kind in (CategoricalPolicy, GaussianPolicy, QNetwork)}
+
+
+def save_policy(policy: Policy, folder: str | Path, *, overwrite: bool = False) -> None:
+    """A network's observation statistics are saved with its weights."""
+    folder = Path(folder)
+    if not overwrite and any((folder / name).exists() for name in (_DESCRIPTION, _ARRAYS)):
+        raise UsageError(f"{folder} already holds a policy; choose another folder or pass overwrite=True")
+    description: dict[str, Any] = {"kind": type(policy).__name__, "spaces": asdict(policy.spaces)}
+    if isinstance(policy, TabularPolicy):
+        arrays = {"probabilities": torch.from_numpy(policy.probabilities)}
+    else:
+        description |= {"hidden_sizes": policy.hidden_sizes, "normalize": policy.normalizer is not None}
+        arrays = policy.state_dict()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Copies, because trained parameters are views of one vector and safetensors refuses shared memory.
+    save_file({name: array.contiguous().clone() for name, array in arrays.items()}, folder / _ARRAYS)
+    (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
+
+
+def load_policy(folder: str | Path) -> Policy:
+    folder = Path(folder)
+    try:
+        description, arrays = json.loads((folder / _DESCRIPTION).read_text()), load_file(folder / _ARRAYS)
+        spaces = Spaces(**description["spaces"])
+        if description["kind"] == TabularPolicy.__name__:
+            table = policy_table(arrays["probabilities"].numpy(), spaces.observation_size, spaces.action_size)
+            return TabularPolicy(table, spaces)
+        policy = _NETWORKS[description["kind"]](spaces, description["hidden_sizes"], description["normalize"])
+        policy.load_state_dict(arrays)
+        return policy
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise UsageError(f"cannot load a policy from {folder}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,74 @@
+import gymnasium as gym
+import pytest
+
+from llmrl import classic
+from llmrl.classic import DQNConfig, GRPOConfig, MonteCarloConfig, PPOConfig, TDControlConfig, make_env
+from llmrl.errors import RunError, UsageError
+
+
+def with_spaces(**spaces):
+    env = gym.make("CartPole-v1")
+    for name, space in spaces.items():
+        setattr(env, name, space)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("learn", "env", "message"),
+    [
+        (classic.ppo, "CartPol-v1", "Did you mean: `CartPole`"),
+        (classic.ppo, gym.make_vec("CartPole-v1", 2), "one gymnasium.Env"),
+        (classic.ppo, with_spaces(action_space=gym.spaces.MultiBinary(2)), "actions must be"),
+        (classic.ppo, with_spaces(action_space=gym.spaces.Discrete(2, start=1)), "actions must be"),
+        (classic.dqn, with_spaces(observation_space=gym.spaces.Text(3)), "observations must be"),
+        (classic.sarsa, "CartPole-v1", "discrete observations"),
+        (classic.value_iteration, "Blackjack-v1", "needs a model"),
+    ],
+)
+def test_environments_that_cannot_be_used(learn, env, message):
+    with pytest.raises(UsageError, match=message):
+        learn(env)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "value"),
+    [
+        (PPOConfig, "gamma", 1.1),
+        (PPOConfig, "gamma", "0.9"),
+        (PPOConfig, "learning_rate", float("nan")),
+        (PPOConfig, "num_envs", 0),
+        (PPOConfig, "epochs", 2.5),
+        (PPOConfig, "hidden_sizes", (64, 0)),
+        (PPOConfig, "anneal", "false"),
+        (GRPOConfig, "group_size", 1),
+        (DQNConfig, "learning_starts", 10**9),
+        (MonteCarloConfig, "visits", "last"),
+        (TDControlConfig, "step_size", 2),
+    ],
+)
+def test_bad_settings(config, name, value):
+    with pytest.raises(UsageError, match=name):
+        config(**{name: value})
+
+
+def test_a_time_limit_can_be_longer_than_the_default():
+    env = make_env("CliffWalking-v1", max_episode_steps=1200)
+    assert classic.td_zero(env, classic.TDConfig(episodes=1), policy=[0] * 48).history.steps == [1200]
+
+
+@pytest.mark.parametrize("learn", [classic.q_learning, classic.reinforce])
+def test_rewards_that_are_not_finite(learn):
+    with pytest.raises(RunError, match="sum to nan"):
+        learn(gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), lambda reward: float("nan")))
+
+
+def test_saved_policies_are_guarded(tmp_path):
+    policy = classic.value_iteration("FrozenLake-v1").policy
+    classic.save_policy(policy, tmp_path)
+    with pytest.raises(UsageError, match="already holds"):
+        classic.save_policy(policy, tmp_path)
+    with pytest.raises(UsageError, match="the policy is for"):
+        classic.evaluate(classic.load_policy(tmp_path), "FrozenLake8x8-v1")
+    (tmp_path / "policy.safetensors").write_bytes(b"cut short")
+    with pytest.raises(UsageError, match="cannot load"):
+        classic.load_policy(tmp_path)
