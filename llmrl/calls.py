@@ -1,0 +1,75 @@
+"""Calls the user's functions under a time limit. Timeouts need POSIX signals and the main thread."""
+
+import asyncio
+import inspect
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+
+class _Expired(BaseException):
+    """Not an Exception, so that `except Exception` in the interrupted code lets it through."""
+
+
+def is_async(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def declared_arguments(function: Callable[..., Any]) -> tuple[dict[str, bool], bool]:
+    """Each named parameter with whether it is required, and whether any other keyword is accepted."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {
+        parameter.name: parameter.default is parameter.empty
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raises TimeoutError in the block. SIGALRM and its timer are left to the code inside, such as math-verify."""
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
+        yield
+        return
+    done, caller = threading.Event(), threading.get_ident()
+
+    def interrupt(number: int, frame: Any) -> None:
+        if not done.is_set():
+            raise _Expired
+
+    def watch() -> None:
+        wait = seconds
+        while not done.wait(wait):
+            signal.pthread_kill(caller, signal.SIGVTALRM)
+            wait = 0.5  # in case a bare `except` swallowed it
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except _Expired:
+        raise TimeoutError(f"no result after {seconds:g} s") from None
+    finally:
+        done.set()
+        watcher.join()
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process, because users' clients bind to the loop that first runs them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="llmrl-async", daemon=True).start()
+    return loop
+
+
+def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future:
+    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())

@@ -1,0 +1,77 @@
+"""Text to tokens and back: templates, BOS, and where a reply ends."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from llmrl.errors import UsageError
+from llmrl.types import Prompt, Tokens
+
+# Special tokens such as <think> are part of what a reply says, unlike <|im_start|>.
+_TAG = re.compile(r"</?[a-z_]+>|\[/?THINK\]")
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._template_kwargs = dict(template_kwargs or {})
+        bos = tokenizer.bos_token_id
+        self._bos: Tokens = (bos,) if tokenizer("a")["input_ids"][:1] == [bos] else ()
+        added = tokenizer.added_tokens_decoder.items()
+        self._silent_ids = {
+            *(token_id for token_id, token in added if token.special and not _TAG.fullmatch(token.content)),
+            *(getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")),
+        }
+
+    def render(self, prompt: Prompt, *, add_generation_prompt: bool = True) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        if not self.tokenizer.chat_template:
+            raise UsageError(
+                f"Chat prompts need a chat template, and the tokenizer of {self.tokenizer.name_or_path} has none. "
+                "Use an instruction-tuned model, or text prompts without system_prompt and as_chat."
+            )
+        prefilled = add_generation_prompt and prompt[-1]["role"] == "assistant"
+        try:
+            return self.tokenizer.apply_chat_template(
+                prompt,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt and not prefilled,
+                continue_final_message=prefilled,
+                **self._template_kwargs,
+            )
+        except jinja2.TemplateError as error:
+            raise UsageError(f"The chat template refuses these messages: {error}") from error
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Whole prompts, each with one BOS if the tokenizer uses one, and nothing appended."""
+        encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        return [tuple(ids) if tuple(ids[:1]) == self._bos else (*self._bos, *ids) for ids in encoded]
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """What a reply says. Given the text's previous tokens, a leading space that belongs to it is kept."""
+        context = self._decode(after[-4:])
+        whole = self._decode([*after[-4:], *ids])
+        return whole[len(context) :] if whole.startswith(context) else self._decode(ids)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        spoken = [token for token in ids if token not in self._silent_ids]
+        return self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False) if spoken else ""
+
+    def stop_ids(self, model: Any) -> frozenset[int]:
+        """Every token that the tokenizer, the model or the chat template ends a reply with."""
+        found = {self.tokenizer.eos_token_id, self._end_of_turn_id()}
+        for config in (model.config.get_text_config(), getattr(model, "generation_config", None)):
+            listed = getattr(config, "eos_token_id", None)
+            found.update(listed if isinstance(listed, list | tuple) else [listed])
+        return frozenset(token for token in found if token is not None)
+
+    def _end_of_turn_id(self) -> int | None:
+        if not self.tokenizer.chat_template:
+            return None
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "REPLY"}]
+        closing = self.render(turns, add_generation_prompt=False).rpartition("REPLY")[2].strip()
+        ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
+        return next((token for token in ids if token in self.tokenizer.added_tokens_decoder), None)

@@ -1,0 +1,98 @@
+"""A run's options from a YAML file and flags, without importing torch."""
+
+import argparse
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from llmrl.config import GRPOConfig, PPOConfig, TrainingConfig
+from llmrl.config.options import refuse_unknown, type_name
+from llmrl.errors import UsageError
+
+RewardSpec = str | dict[str, Any]
+Extra = dict[str, tuple[Any, str]]
+
+INPUTS: Extra = {
+    "model": (str, "A hub name or a folder, with or without an adapter."),
+    "reward_funcs": (
+        list[RewardSpec] | dict[str, Any] | str,
+        "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or a list, "
+        "as in '[math_reward, my.py:style]'.",
+    ),
+    "train_dataset": (str, "A data file, a dataset folder, a hub name, or file.py:function that makes the rows."),
+    "eval_dataset": (str | None, "Held-out prompts, in the same forms."),
+}
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from error
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path} must hold lines of the form `option: value`.")
+    return {str(name): value for name, value in settings.items()}
+
+
+def _split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    found, flags = finder.parse_known_args(argv)
+    return _read_yaml(found.config) if found.config else {}, flags
+
+
+def _flag_names(flags: list[str]) -> list[str]:
+    return [match[1] for flag in flags if (match := re.match(r"--(\w[\w-]*)", flag)) and match[1] != "help"]
+
+
+def config_class_for(argv: list[str]) -> type[TrainingConfig]:
+    """PPO's where the options include one that only PPO has, such as `critic`, and otherwise GRPO's."""
+    settings, flags = _split_config(argv)
+    only_ppo = {field.name for field in fields(PPOConfig)} - {field.name for field in fields(GRPOConfig)}
+    return PPOConfig if only_ppo & {*settings, *_flag_names(flags)} else GRPOConfig
+
+
+def parse(
+    command: str, description: str, config_class: type[TrainingConfig], extra: Extra, argv: list[str]
+) -> tuple[dict[str, Any], Any]:
+    """The inputs and `extra` options by name, and the config. Flags win over the file, and both over a preset."""
+    own = INPUTS | extra
+    options = own | {
+        field.name: (field.type, f"{field.metadata['help']} (default: {yaml.safe_dump([field.default])[2:-1]})")
+        for field in fields(config_class)
+    }
+    settings, flags = _split_config(argv)
+    refuse_unknown([*settings, *_flag_names(flags)], options)
+
+    parser = ArgumentParser(
+        prog=f"llmrl {command}",
+        usage="%(prog)s [--config FILE] [--OPTION VALUE ...]",
+        description=description,
+        formatter_class=argparse.HelpFormatter,
+        exit_on_error=False,
+    )
+    parser.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help="A YAML file of these options.")
+    for name, (kind, help) in options.items():
+        bare = {"nargs": "?", "const": True} if kind is bool or name == "resume_from_checkpoint" else {}
+        metavar = "VALUE" if name in own else type_name(kind).replace(" | ", "|").replace("[str, Any]", "")
+        parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
+    try:
+        values = (
+            parser.parse_object(settings, defaults=False).as_dict() | parser.parse_args(flags, defaults=False).as_dict()
+        )
+    except ArgumentError as error:
+        raise UsageError(_shorten(str(error), options)) from error
+    given = {name: values.pop(name, None) for name in own}
+    return given, config_class(**values)
+
+
+def _shorten(message: str, options: Extra) -> str:
+    """jsonargparse explains a wrong type once for each member of a union."""
+    name, value = re.search(r'key "(\w+)"', message), re.search(r"(?:Given|Got) value: (.*)", message)
+    if not (name and value):
+        return message
+    return f"{name[1]} must be {type_name(options[name[1]][0])}, not {value[1]}."

@@ -1,0 +1,119 @@
+"""How an option is declared and checked."""
+
+import dataclasses
+import difflib
+import math
+import operator
+import os
+import types
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, Union, get_args, get_origin
+
+from llmrl.errors import UsageError
+
+_BATCH_ADVICE = (
+    "set prompts_per_step (over all devices) and num_generations for the batch, and max_tokens_per_batch for memory"
+)
+_SAMPLING_ADVICE = (
+    "training scores tokens under the full distribution, so sampling from a cut one would bias the gradient; "
+    "lower temperature instead, or set eval_top_k and eval_top_p for evaluation"
+)
+_TRL_ADVICE = {
+    "per_device_train_batch_size": _BATCH_ADVICE,
+    "gradient_accumulation_steps": _BATCH_ADVICE,
+    "generation_batch_size": _BATCH_ADVICE,
+    "steps_per_generation": "set num_minibatches",
+    "top_k": _SAMPLING_ADVICE,
+    "top_p": _SAMPLING_ADVICE,
+    "min_p": _SAMPLING_ADVICE,
+    "loss_type": "set preset, or trust_region and normalizer",
+    "bf16": "set precision",
+    "fp16": "set precision to bf16 or fp32",
+    "logging_steps": "every step is logged",
+    "max_prompt_length": "prompts are never cut; skip_long_prompts leaves out those that do not fit",
+    "model_name_or_path": "set model",
+    "dataset_name": "set train_dataset",
+    "num_ppo_epochs": "set num_iterations",
+    "kl_coef": "set beta",
+    "cliprange": "set epsilon",
+}
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    free_on_resume: bool = False,
+) -> Any:
+    """A documented field. `free_on_resume` marks one that a resumed run may change."""
+    bounds = {words: bound for words, bound in zip(_BOUNDS, (at_least, above, at_most)) if bound is not None}
+    return dataclasses.field(
+        default=default, metadata={"help": help, "bounds": bounds, "free_on_resume": free_on_resume}
+    )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?', or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name in known:
+            continue
+        if name in _TRL_ADVICE:
+            raise UsageError(f"{name} is not an option here: {_TRL_ADVICE[name]}.")
+        raise UsageError(f"Unknown option {name}.{suggestion(name, known) or ' `llmrl grpo --help` lists them.'}")
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return any(_has_type(value, argument) for argument in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin is list:
+        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
+    if kind in (int, float):
+        return isinstance(value, int | kind) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, origin or kind)
+
+
+def type_name(kind: Any) -> str:
+    if get_origin(kind) in (Union, types.UnionType, Literal):
+        return " | ".join(type_name(argument) for argument in get_args(kind))
+    if kind is type(None):
+        return "null"
+    return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+
+
+def _check_field(field: dataclasses.Field, value: Any) -> None:
+    if not _has_type(value, field.type):
+        raise UsageError(f"{field.name} must be {type_name(field.type)}, not {value!r}.")
+    for words, bound in field.metadata["bounds"].items():
+        if isinstance(value, int | float) and not _BOUNDS[words](value, bound):
+            raise UsageError(f"{field.name} must be {words} {bound}, not {value!r}.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return list(value) if isinstance(value, tuple) else value
+
+
+class Checked(type):
+    """Checks a dataclass's arguments, and lays them over the class's `presets[preset]`."""
+
+    def __call__(cls: Any, **given: Any) -> Any:
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        refuse_unknown(given, fields)
+        given = {name: _plain(value) for name, value in given.items()}
+        for name, value in given.items():
+            _check_field(fields[name], value)
+        preset = cls.presets[given["preset"]] if given.get("preset") else {}
+        return type.__call__(cls, **{**preset, **given})

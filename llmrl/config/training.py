@@ -1,0 +1,179 @@
+"""The options that both trainers share."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from llmrl.config.options import Checked, option
+from llmrl.errors import UsageError
+
+Precision = Literal["auto", "bf16", "fp32"]
+Tracker = Literal["none", "tensorboard", "trackio", "wandb"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(metaclass=Checked):
+    # The run
+    output_dir: str = option("runs/llmrl", "Folder for metrics, checkpoints and the model.", free_on_resume=True)
+    overwrite_output_dir: bool = option(False, "Replace a run that output_dir holds.", free_on_resume=True)
+    max_steps: int | None = option(
+        None, "Rollouts to train on. Overrides num_train_epochs.", at_least=1, free_on_resume=True
+    )
+    num_train_epochs: float = option(1.0, "Passes over the dataset.", above=0, free_on_resume=True)
+    seed: int = option(42, "Decides data order, samples, minibatches and a new adapter.", at_least=0)
+    save_steps: int = option(50, "Steps between checkpoints; 0 for none.", at_least=0, free_on_resume=True)
+    save_total_limit: int | None = option(2, "Checkpoints to keep.", at_least=1, free_on_resume=True)
+    report_to: Tracker | list[Tracker] = option("none", "Trackers that also get the metrics.", free_on_resume=True)
+
+    # Data
+    dataset_config: str | None = option(None, "Subset of a hub dataset.", free_on_resume=True)
+    dataset_train_split: str = option("train", "Split of a named train_dataset.", free_on_resume=True)
+    dataset_test_split: str = option("test", "Split of a named eval_dataset.", free_on_resume=True)
+    dataset_streaming: bool = option(False, "Read a named train_dataset as it is needed, in order.")
+    shuffle_dataset: bool = option(True, "Draw rows in a new order each epoch.")
+    prompt_column: str = option("prompt", "Column that holds the prompt, as text or as messages.")
+    prompt_template: str | None = option(None, "Builds the prompt from columns, as in 'Solve: {question}'.")
+    system_prompt: str | None = option(None, "System message for prompts that have none. Implies as_chat.")
+    as_chat: bool = option(False, "Send a text prompt as a user message, through the chat template.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Passed to the chat template.")
+    skip_long_prompts: bool = option(False, "Skip and count rows that do not fit the context.", free_on_resume=True)
+
+    # Sampling
+    prompts_per_step: int = option(8, "Prompts in each rollout, over all devices.", at_least=1)
+    num_generations: int = option(8, "Completions for each prompt.", at_least=1)
+    max_completion_length: int = option(256, "Most tokens after the prompt.", at_least=1)
+    temperature: float = option(1.0, "Used both to sample and to score.", above=0)
+    stop_strings: list[str] | None = option(None, "A reply ends with the token that completes one of these.")
+
+    # Rewards
+    reward_weights: list[float] | None = option(None, "One weight for each reward; 1 if unset.")
+    reward_timeout: float = option(300.0, "Seconds that one call of a reward may take.", above=0, free_on_resume=True)
+    max_reward_failure_rate: float = option(
+        0.0,
+        "Share of a step's completions that may stay unscored because a reward failed on them.",
+        at_least=0,
+        at_most=1,
+        free_on_resume=True,
+    )
+    mask_truncated_completions: bool = option(False, "Do not train on replies that were cut at the length limit.")
+    overlong_buffer: float = option(
+        0.0, "Last share of max_completion_length, over which a penalty grows to 1.", at_least=0, at_most=1
+    )
+
+    # The loss
+    trust_region: Literal["clip", "dual_clip", "cispo", "none"] = option("clip", "How the ratio is bounded.")
+    epsilon: float = option(0.2, "The ratio is clipped at 1 - epsilon.", above=0, at_most=1)
+    epsilon_high: float | None = option(None, "... and at 1 + epsilon_high; epsilon if unset.", above=0)
+    max_ratio: float = option(3.0, "The cap of dual_clip and cispo.", above=1)
+    importance_sampling_level: Literal["token", "sequence"] = option("token", "A ratio for each token or reply.")
+    normalizer: Literal["tokens", "sequences", "constant"] = option(
+        "tokens", "Average over all tokens, within and then over replies, or over replies x normalizer_length."
+    )
+    normalizer_length: int | None = option(None, "For constant; max_completion_length if unset.", at_least=1)
+    sampler_correction_cap: float | None = option(
+        2.0, "Cap on the weight that corrects for the sampler's rounding; null turns the correction off.", at_least=1
+    )
+    beta: float = option(0.0, "Coefficient of the KL to the starting policy.", at_least=0)
+    kl_in: Literal["loss", "reward"] = option("loss", "Where the KL term goes.")
+    adaptive_kl_target: float | None = option(None, "Steer beta towards this KL, in nats a reply.", above=0)
+    entropy_coef: float = option(0.0, "Coefficient of the entropy bonus.", at_least=0)
+
+    # Optimisation
+    learning_rate: float | None = option(
+        None, "AdamW's rate. If unset, 1e-5 x min(1, 768 / hidden size), and 20 times that for an adapter.", at_least=0
+    )
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
+    warmup_steps: int = option(0, "Steps over which the rate rises from 0.", at_least=0)
+    weight_decay: float = option(0.0, "AdamW's decay, on matrices only.", at_least=0)
+    max_grad_norm: float = option(1.0, "Gradients are scaled down to this norm; 0 for never.", at_least=0)
+    num_iterations: int = option(1, "Epochs over each rollout.", at_least=1)
+    num_minibatches: int = option(1, "Optimizer updates in each epoch.", at_least=1)
+    target_kl: float | None = option(
+        None, "End a step's updates once the KL a token from the sampling policy passes this.", above=0
+    )
+
+    # The model and its memory
+    model_init_kwargs: dict[str, Any] | None = option(None, "Passed to from_pretrained.")
+    precision: Precision = option(
+        "auto", "Of the arithmetic; trained weights are fp32. auto is bf16 where it is fast.", free_on_resume=True
+    )
+    use_peft: bool = option(False, "Train a LoRA adapter.")
+    lora_r: int = option(16, "The adapter's rank.", at_least=1)
+    lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_r.", at_least=1)
+    lora_target_modules: str | list[str] = option("all-linear", "Modules that get an adapter.")
+    gradient_checkpointing: bool = option(False, "Recompute layers to save memory.", free_on_resume=True)
+    max_tokens_per_batch: int | None = option(
+        None, "Tokens in one forward pass; from the device's memory if unset.", at_least=1, free_on_resume=True
+    )
+    max_cache_tokens: int | None = option(
+        None, "Tokens in the sampler's KV cache; from the device's memory if unset.", at_least=1, free_on_resume=True
+    )
+
+    # vLLM
+    vllm_server_base_url: str | list[str] | None = option(
+        None, "Generate through this vLLM server, or these, instead of the built-in engine.", free_on_resume=True
+    )
+    vllm_weights_dir: str | None = option(
+        None, "A folder that the servers see under the same path; inside output_dir if unset.", free_on_resume=True
+    )
+    vllm_server_timeout: float = option(600.0, "Seconds to wait for one answer.", above=0, free_on_resume=True)
+
+    # Evaluation
+    eval_size: int | None = option(
+        None, "Rows of eval_dataset to use or, without one, rows to hold out of train_dataset.", at_least=1
+    )
+    eval_steps: int | None = option(
+        None, "Steps between evaluations, beside those before and after.", at_least=1, free_on_resume=True
+    )
+    num_generations_eval: int = option(1, "Completions for each held-out prompt.", at_least=1)
+    eval_temperature: float = option(0.0, "0 is greedy.", at_least=0)
+    eval_top_k: int = option(0, "0 keeps every token.", at_least=0)
+    eval_top_p: float = option(1.0, "1 keeps every token.", above=0, at_most=1)
+    eval_max_completion_length: int | None = option(None, "max_completion_length if unset.", at_least=1)
+    pass_threshold: float = option(1.0, "A reply is correct when the first reward gives at least this.")
+    keep_best: bool = option(False, "Keep the model with the best evaluation in best/.", free_on_resume=True)
+
+    def __post_init__(self) -> None:
+        for broken, reason in self._contradictions():
+            if broken:
+                raise UsageError(reason)
+
+    def _contradictions(self) -> list[tuple[bool, str]]:
+        episodes = self.prompts_per_step * self.num_generations
+        return [
+            (
+                self.num_minibatches > episodes,
+                f"num_minibatches is {self.num_minibatches}, but a step has only {episodes} completions.",
+            ),
+            (
+                self.adaptive_kl_target is not None and self.beta == 0,
+                "adaptive_kl_target scales beta, which is 0. Give beta a starting value, such as 0.05.",
+            ),
+            (
+                self.target_kl is not None and self.updates_per_step == 1,
+                "target_kl stops a step's later updates, but there is only one. Raise num_iterations or "
+                "num_minibatches, or set adaptive_kl_target to steer the KL to the starting policy.",
+            ),
+            (
+                self.epsilon_high is not None and self.trust_region in ("cispo", "none"),
+                f"epsilon_high does nothing under trust_region={self.trust_region}. CISPO's cap is max_ratio.",
+            ),
+            (
+                self.normalizer_length is not None and self.normalizer != "constant",
+                "normalizer_length needs normalizer=constant.",
+            ),
+            (
+                self.num_generations_eval > 1 and self.eval_temperature == 0,
+                "Greedy completions of a prompt are all the same. Set eval_temperature above 0, "
+                "or num_generations_eval to 1.",
+            ),
+            ("" in (self.stop_strings or ()), "stop_strings holds an empty string, which would end every reply."),
+        ]
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.num_iterations * self.num_minibatches
+
+    @property
+    def compares_groups(self) -> bool:
+        """Whether a completion's baseline is the others of its prompt."""
+        return False

@@ -1,0 +1,150 @@
+"""Which rows a run trains on and holds out, and in what order. One integer, the cursor, is the whole position."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any
+
+import datasets
+import numpy as np
+
+from llmrl.config import TrainingConfig
+from llmrl.data.tasks import NumberedRow, TaskReader
+from llmrl.errors import UsageError
+from llmrl.seeds import derive_seed
+from llmrl.types import Task
+
+CHECKED_ROWS = 10_000
+_READ_AT_ONCE = 500
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, datasets.IterableDataset) or not hasattr(dataset, "__len__")
+
+
+def _digest(row: Mapping[str, Any]) -> bytes:
+    text = json.dumps(row, sort_keys=True, default=lambda value: _ADDRESS.sub("", repr(value)))
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def digest_tasks(tasks: Iterable[Task]) -> str:
+    return _digest({"tasks": [(task.prompt, task.columns) for task in tasks]}).hex()
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    lengths: list[int]  # of the prompts that fit
+    fingerprint: str
+
+    @property
+    def skipped(self) -> int:
+        return self.rows - len(self.lengths)
+
+
+def _chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
+    remaining = iter(rows)
+    while chunk := list(islice(remaining, _READ_AT_ONCE)):
+        yield chunk
+
+
+def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task]:
+    """The first `limit` rows, in order."""
+    if limit is None and is_stream(dataset):
+        raise UsageError(f"{reader.name} is a stream of unknown length. Set eval_size to say how many rows to use.")
+    tasks = reader.read(list(islice(enumerate(dataset, 1), limit)))
+    if not tasks:
+        raise UsageError(f"{reader.name} has no rows that can be used.")
+    return tasks
+
+
+class Schedule:
+    """An endless sequence of training rows: epoch after epoch, shuffled unless they come as a stream."""
+
+    def __init__(self, dataset: Any, reader: TaskReader, *, seed: int, shuffle: bool, holdout: int = 0) -> None:
+        self._dataset, self.reader, self._seed, self._shuffle = dataset, reader, seed, shuffle
+        self._stream = is_stream(dataset)
+        self._rows: Iterator[NumberedRow] = iter(())
+        self._cursor: int | None = None
+
+        if self._stream:
+            held_out = list(islice(enumerate(dataset, 1), holdout))
+        elif holdout and holdout >= len(dataset):
+            raise UsageError(f"eval_size is {holdout}, which leaves none of {reader.name}'s {len(dataset)} rows.")
+        else:
+            chosen = np.random.default_rng(derive_seed("holdout")).choice(len(dataset), holdout, replace=False)
+            held_out = [(index + 1, dataset[index]) for index in sorted(chosen.tolist())]
+        self.held_out = reader.read(held_out)
+        # By content, so that a repeated row cannot be on both sides.
+        self._held_out_digests = {_digest(row) for _, row in held_out}
+        self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
+
+    def survey(self, limit: int | None = CHECKED_ROWS) -> Survey:
+        """Checks the first `limit` rows, or all of them."""
+        lengths: list[int] = []
+        seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
+        start: list[NumberedRow] = []
+        for chunk in _chunks(islice(enumerate(self._dataset, 1), limit)):
+            lengths += [len(task.prompt_ids) for task in self.reader.read(chunk)]
+            fingerprint.update(b"".join(_digest(row) for _, row in chunk))
+            seen, start = seen + len(chunk), start or chunk[:20]
+        if not seen:
+            raise UsageError(f"{self.reader.name} has no rows.")
+        if not lengths:
+            raise UsageError(f"No row of {self.reader.name} fits the context. Lower max_completion_length.")
+        repeats = all(_digest(row) == _digest(again) for (_, row), again in zip(start, self._dataset))
+        return Survey(seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass")
+
+    def total_steps(self, config: TrainingConfig) -> int:
+        if config.max_steps is not None:
+            return config.max_steps
+        if self.epoch_size is None:
+            raise UsageError(f"{self.reader.name} is a stream of unknown length, so set max_steps.")
+        return math.ceil(config.num_train_epochs * self.epoch_size / config.prompts_per_step)
+
+    def epochs(self, cursor: int) -> float:
+        return 0.0 if self._stream else cursor / len(self._dataset)
+
+    def draw(self, cursor: int, size: int) -> tuple[list[Task], int]:
+        """The next `size` tasks from `cursor` on, and the cursor after them."""
+        if cursor != self._cursor:
+            self._rows = self._rows_from(cursor)
+        self._cursor = None  # until the draw has succeeded
+        tasks: list[Task] = []
+        last_success = cursor
+        while len(tasks) < size:
+            rows = list(islice(self._rows, size - len(tasks)))
+            cursor += len(rows)
+            if self._held_out_digests:
+                rows = [(number, row) for number, row in rows if _digest(row) not in self._held_out_digests]
+            if usable := self.reader.read(rows):
+                tasks, last_success = tasks + usable, cursor
+            elif cursor - last_success > 2 * max(self.epoch_size or 0, CHECKED_ROWS):
+                raise UsageError(f"Every row of {self.reader.name} is too long or the same as a held-out one.")
+        self._cursor = cursor
+        return tasks, cursor
+
+    def _rows_from(self, cursor: int) -> Iterator[NumberedRow]:
+        if self._stream:
+            return islice(chain.from_iterable(self._stream_epoch() for _ in count()), cursor, None)
+        first, offset = divmod(cursor, len(self._dataset))
+        orders = (self._order(epoch)[offset if epoch == first else 0 :] for epoch in count(first))
+        return ((int(index) + 1, self._dataset[int(index)]) for index in chain.from_iterable(orders))
+
+    def _stream_epoch(self) -> Iterator[NumberedRow]:
+        number = 0
+        for number, row in enumerate(self._dataset, 1):
+            yield number, row
+        if not number:
+            raise UsageError(f"{self.reader.name} gives no rows when it is read again.")
+
+    def _order(self, epoch: int) -> np.ndarray:
+        order = np.arange(len(self._dataset), dtype=np.uint32)
+        if self._shuffle:
+            np.random.default_rng(derive_seed(self._seed, "order", epoch)).shuffle(order)
+        return order

@@ -1,0 +1,55 @@
+"""Whatever the user passes as a dataset, as something that can be read more than once."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from llmrl.data.files import load_rows
+from llmrl.errors import UsageError
+from llmrl.references import is_reference, resolve
+
+
+class _Generated:
+    def __init__(self, generate: Callable[[], Iterator[Any]]) -> None:
+        self._generate = generate
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._generate()
+
+
+def open_dataset(
+    source: Any,
+    name: str,
+    *,
+    subset: str | None,
+    split: str,
+    streaming: bool,
+    text_column: str,
+    wanted: Collection[str],
+) -> Any:
+    """`source` is rows, a path, a hub name, or a function (or `file.py:function`) that returns or yields rows."""
+    if is_reference(source):
+        source = resolve(source)
+    if isinstance(source, str | os.PathLike):
+        path = os.path.expanduser(source)
+        # A file, or a dataset saved alone, has no splits to choose from.
+        single = os.path.isfile(path) or os.path.isfile(os.path.join(path, "state.json"))
+        return load_rows(
+            os.fspath(source),
+            subset=None if single else subset,
+            split="train" if single else split,
+            streaming=streaming,
+            text_column=text_column,
+            wanted=wanted,
+        )
+    if inspect.isgeneratorfunction(source):
+        return _Generated(source)
+    rows = source() if callable(source) else source
+    if isinstance(rows, Mapping):
+        raise UsageError(f"{name} is a dict with the keys {list(rows)}. Pass one split of it, or a list of rows.")
+    if isinstance(rows, Iterator):
+        raise UsageError(f"{name} can be read only once. Pass the generator function itself, or a list of rows.")
+    if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
+        raise UsageError(f"{name} must be a dataset, a list of rows, a file or a hub name, not {rows!r}.")
+    return rows

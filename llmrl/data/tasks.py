@@ -1,0 +1,104 @@
+"""Turns rows into tasks, and says which row is wrong when one is."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llmrl.chat import ChatFormat
+from llmrl.errors import UsageError
+from llmrl.types import Prompt, Task
+
+NumberedRow = tuple[int, Mapping[str, Any]]
+
+# Only {name} is a field, so that \boxed{} and JSON examples need no escaping; {{ and }} are plain braces.
+_FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
+
+
+def template_fields(template: str) -> list[str]:
+    return [field for _, field in _FIELD.findall(template) if field]
+
+
+def _is_message(turn: Any) -> bool:
+    return (
+        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and ("content" in turn or "tool_calls" in turn)
+    )
+
+
+@dataclass(frozen=True)
+class TaskReader:
+    name: str  # of the dataset, for messages
+    chat: ChatFormat
+    context: int | None
+    max_completion_length: int
+    prompt_column: str = "prompt"
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    as_chat: bool = False
+    skip_long_prompts: bool = False
+    needed_columns: Collection[tuple[str, str]] = ()  # each with who needs it
+
+    def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
+        """A task for each row, but for those skipped as too long."""
+        if not rows:
+            return []
+        prompts, texts = zip(*(self._render(number, row) for number, row in rows))
+        tasks = [
+            Task(number, prompt, text, ids, {name: value for name, value in row.items() if name != "prompt"})
+            for (number, row), prompt, text, ids in zip(rows, prompts, texts, self.chat.encode(texts))
+        ]
+        return [task for task in tasks if self._fits(task)]
+
+    def _render(self, number: int, row: Mapping[str, Any]) -> tuple[Prompt, str]:
+        try:
+            if not isinstance(row, Mapping):
+                raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
+            for column, user in self.needed_columns:
+                self._column(row, column, f"{user} takes an argument of that name.")
+            prompt = self._prompt(row)
+            return prompt, self.chat.render(prompt)
+        except UsageError as error:
+            raise UsageError(f"{self.name}, row {number}: {error}") from error
+
+    @staticmethod
+    def _column(row: Mapping[str, Any], column: str, advice: str) -> Any:
+        if column not in row:
+            raise UsageError(f"There is no column {column!r}, only {', '.join(map(repr, row))}. {advice}")
+        return row[column]
+
+    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
+        def fill(match: re.Match[str]) -> str:
+            if match[2] is None:
+                return f"{{{match[1]}}}"
+            value = self._column(row, match[2], f"For plain braces in prompt_template, write {{{match[0]}}}.")
+            if value is None:
+                raise UsageError(f"{match[2]!r}, which prompt_template uses, has no value.")
+            return str(value)
+
+        if self.prompt_template is None:
+            prompt = self._column(row, self.prompt_column, "Name the one that holds the prompt in prompt_column.")
+        else:
+            prompt = _FIELD.sub(fill, self.prompt_template)
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt)))) or not prompt:
+            raise UsageError(f"A prompt must be text, or messages with a role and content, not {prompt!r:.80}.")
+        if isinstance(prompt, str):
+            if not self.as_chat and self.system_prompt is None:
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if self.system_prompt is not None and prompt[0]["role"] != "system":
+            return [{"role": "system", "content": self.system_prompt}, *prompt]
+        return prompt
+
+    def _fits(self, task: Task) -> bool:
+        length = len(task.prompt_ids)
+        if length == 0:
+            raise UsageError(f"{self.name}, row {task.row}: The prompt has no tokens.")
+        if self.context is None or length + self.max_completion_length <= self.context:
+            return True
+        if self.skip_long_prompts:
+            return False
+        raise UsageError(
+            f"{self.name}, row {task.row}: A prompt of {length} tokens and max_completion_length="
+            f"{self.max_completion_length} do not fit the model's context of {self.context}. "
+            "Lower max_completion_length, or set skip_long_prompts to leave such rows out."
+        )

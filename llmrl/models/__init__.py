@@ -1,0 +1,1 @@
+"""Runs transformers models over packed layouts, without any model code of its own."""

@@ -1,0 +1,68 @@
+"""The one attention function that transformers calls. It hands the work to the layout of the forward pass."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "llmrl"
+
+
+class UnsupportedAttention(Exception):
+    """The model asks for something that a layout cannot give."""
+
+
+class Scoring(NamedTuple):
+    """How one layer turns products of queries and keys into scores."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+    def cap(self, scores: Tensor) -> Tensor:
+        """Soft-caps in place."""
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+
+    def in_window(self, query_positions: Tensor, key_positions: Tensor) -> Tensor | bool:
+        return self.window is None or query_positions - key_positions < self.window
+
+
+class Layout(Protocol):
+    """Which tokens of a forward pass attend to which."""
+
+    positions: Tensor  # [tokens]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """query: [kv heads, tokens, queries a head, dim], as is the result. key, value: [kv heads, tokens, dim]."""
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(isinstance(other, Tensor) for other in others.values()):
+        raise UnsupportedAttention("its attention takes a bias, sinks or a mask of its own")
+    _, heads, tokens, dim = query.shape
+    grouped = query.view(key.shape[1], -1, tokens, dim).transpose(1, 2)
+    scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap)
+    layer: Any = module.layer_idx
+    output = layout.attend(layer, grouped, key.squeeze(0), value.squeeze(0), scoring)
+    return output.transpose(0, 1).reshape(1, tokens, heads, -1), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

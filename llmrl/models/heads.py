@@ -1,0 +1,86 @@
+"""From hidden states to log-probabilities and values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_LOGITS = 2**25
+# On a CPU the softmax runs over slices that stay in the cache.
+_CPU_SLICE_LOGITS = 2**19
+
+
+def token_logprobs(
+    to_logits: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    actions: Tensor,
+    *,
+    vocabulary: int,
+    temperature: float,
+    with_entropy: bool,
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies (zeros unless asked for), [actions] each, from a chunk of logits at a time."""
+
+    def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return _LogSoftmaxAt.apply(to_logits(hidden), actions, temperature, with_entropy)
+
+    size = max(_CHUNK_LOGITS // vocabulary, 1)
+    *earlier, last = zip(hidden.split(size), actions.split(size))
+    # The backward pass starts with the last chunk, so only the earlier ones need recomputing.
+    chunks = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
+    logprobs, entropies = zip(*chunks, score(*last))
+    return torch.cat(logprobs), torch.cat(entropies)
+
+
+def _slices(logits: Tensor) -> list[slice]:
+    size = max(_CPU_SLICE_LOGITS // logits.shape[1], 2) if logits.is_cpu else len(logits)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+class _LogSoftmaxAt(torch.autograd.Function):
+    """Works in fp32, but keeps only the logits, in their own precision."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, actions: Tensor, temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        chosen, entropies = (logits.new_zeros(len(logits), dtype=torch.float32) for _ in range(2))
+        for rows in _slices(logits):
+            logprobs = tempered(logits[rows], temperature).log_softmax(-1)
+            chosen[rows] = logprobs.gather(1, actions[rows, None]).squeeze(1)
+            if with_entropy:
+                entropies[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
+        ctx.save_for_backward(logits, actions, entropies)
+        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        return chosen, entropies
+
+    @staticmethod
+    def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, actions, entropies = ctx.saved_tensors
+        chosen_grad, entropy_grad = chosen_grad[:, None] / ctx.temperature, entropy_grad[:, None] / ctx.temperature
+        logits_grad = torch.empty_like(logits)
+        for rows in _slices(logits):
+            scores = tempered(logits[rows], ctx.temperature)
+            factor = chosen_grad[rows]
+            if ctx.with_entropy:
+                factor = factor + entropy_grad[rows] * (scores.log_softmax(-1) + entropies[rows, None])
+            logits_grad[rows] = scores.softmax(-1).mul_(-factor).scatter_add_(1, actions[rows, None], chosen_grad[rows])
+        return logits_grad, None, None, None
+
+
+class ValueHead(nn.Module):
+    """A linear read-out in fp32, zero at the start."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, device=device))
+        self.bias = nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float() @ self.weight.float() + self.bias.float()

@@ -1,0 +1,148 @@
+"""Opens models, tokenizers and adapters by name or folder."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import find_adapter_config_file
+
+from llmrl.errors import UsageError
+
+_HUB_KEYS = ("revision", "token", "cache_dir", "trust_remote_code", "subfolder", "local_files_only")
+
+
+@contextmanager
+def explained(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"Cannot load {what} {name!r}. Give a folder or a hub name such as 'owner/model', and log in with "
+            f"`hf auth login` if it is gated. ({cause})"
+        ) from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides transformers' table of missing weights, where we report them ourselves."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class ModelSource:
+    """A model that may not be loaded yet. Its config and tokenizer come first, so that mistakes show early."""
+
+    def __init__(self, model: Any, init_kwargs: Mapping[str, Any] | None = None) -> None:
+        self._kwargs = dict(init_kwargs or {})
+        self._hub_kwargs = {key: self._kwargs[key] for key in _HUB_KEYS if key in self._kwargs}
+        self._loaded = model if isinstance(model, torch.nn.Module) else None
+        self._base: str | None = None
+        if self._loaded is not None:
+            if self._kwargs:
+                raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
+            self.name, self.config = model.config.name_or_path, model.config
+            return
+        # An adapter records its base model's name, which must hold from any working directory.
+        self.name = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
+        with explained("the model", self.name):
+            location = {key: value for key, value in self._hub_kwargs.items() if key != "trust_remote_code"}
+            if adapter_file := find_adapter_config_file(self.name, **location):
+                self._base = json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"]
+            self.config = transformers.AutoConfig.from_pretrained(self._base or self.name, **self._hub_kwargs)
+        self.config.update({key: value for key, value in self._kwargs.items() if key == "max_position_embeddings"})
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._base is not None or hasattr(self._loaded, "peft_config")
+
+    def tokenizer(self, given: Any = None) -> Any:
+        if given is not None and not isinstance(given, str | Path):
+            return getattr(given, "tokenizer", given)
+        name = str(given or self.name)
+        if not name:
+            raise UsageError("This model has no name to load a tokenizer from. Pass one as processing_class.")
+        if self._base and not given and not Path(name, "tokenizer_config.json").exists():
+            name = self._base
+        with explained("the tokenizer of", name):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **self._hub_kwargs)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+            raise UsageError(f"{name!r} holds no tokenizer. Save one there, or pass one as processing_class.")
+        return tokenizer
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """The causal LM, inside its PEFT wrapper if it has an adapter."""
+        model: Any = self._loaded
+        if model is None:
+            if self.config.is_encoder_decoder:
+                raise UsageError(f"{self.name} is an encoder-decoder model; llmrl trains causal language models.")
+            with explained("the model", self.name):
+                model = transformers.AutoModelForCausalLM.from_pretrained(
+                    self._base or self.name, **{"dtype": dtype, **self._kwargs}
+                )
+                if self._base:
+                    from peft import PeftModel
+
+                    model = PeftModel.from_pretrained(model, self.name, is_trainable=True)
+        if len({weight.device for weight in model.parameters()}) > 1:
+            raise UsageError("The model is spread over several devices. Load it without device_map.")
+        if not model.can_generate():
+            raise UsageError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
+        return model.to(device)
+
+    def load_classifier(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """The sequence classifier, with any adapter merged in."""
+        model: Any = self._loaded
+        if model is None:
+            arguments = {"dtype": dtype, "output_loading_info": True, **self._kwargs}
+            head = self._adapter_head()
+            if head is not None:
+                arguments.setdefault("num_labels", head)
+            with explained("the reward model", self.name), _quiet():
+                model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+                    self._base or self.name, **arguments
+                )
+            if report["missing_keys"] and head is None:
+                raise UsageError(
+                    f"{self.name} has no trained classification head ({min(report['missing_keys'])} is missing), "
+                    "so its scores would be noise. Train one first, for example with TRL's RewardTrainer."
+                )
+            if self._base:
+                from peft import PeftModel
+
+                model = PeftModel.from_pretrained(model, self.name).merge_and_unload()
+        if model.can_generate() or model.base_model is model:
+            raise UsageError(
+                f"A reward model must be a sequence classifier with a trained head, not {type(model).__name__}."
+            )
+        return model.to(device)
+
+    def _adapter_head(self) -> int | None:
+        """The number of labels of a head that is stored with the adapter."""
+        if not self._base:
+            return None
+        from peft import load_peft_weights
+
+        weights = load_peft_weights(self.name, device="cpu")
+        return next(
+            (len(w) for name, w in weights.items() if name.endswith(("score.weight", "classifier.weight"))), None
+        )
+
+
+def without_wrapper(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper, adapters included."""
+    if not hasattr(model, "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise UsageError("Prompt-learning adapters are not supported. Use LoRA or another adapter on the weights.")
+    return model.get_base_model()

@@ -1,0 +1,146 @@
+"""A private, runnable copy of a model: the policy, the reference, a critic or the sampler's view.
+
+Copies share every frozen weight, and the user's own model object is never rewired.
+"""
+
+import copy
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from llmrl.models.heads import ValueHead, token_logprobs
+from llmrl.models.traits import Traits, adopt
+from llmrl.models.tree_attention import TreeLayout
+from llmrl.models.trunk import hidden_states
+from llmrl.types import Batch, Tree
+
+logger = logging.getLogger("llmrl")
+
+
+class Outputs(NamedTuple):
+    """[actions] each, from the heads that the network has."""
+
+    logprobs: Tensor | None = None
+    entropies: Tensor | None = None
+    values: Tensor | None = None
+
+
+def rebuild(model: Any, weight_for: Callable[[str, nn.Parameter], nn.Parameter]) -> Any:
+    """New modules around the chosen weights and the same buffers, with dropout off."""
+    memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    memo.update({id(weight): weight_for(name, weight) for name, weight in model.named_parameters()})
+    return copy.deepcopy(model, memo).eval()
+
+
+class Network(nn.Module):
+    def __init__(self, model: Any, traits: Traits) -> None:
+        super().__init__()
+        self.model = model
+        self.traits = traits
+        self.value_head: ValueHead | None = None
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.config = model.config.get_text_config()
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype, max_length: int | None = None) -> "Network":
+        """Computes in `dtype`. Weights that already have it are the model's own."""
+        kept = set(model._keep_in_fp32_modules_strict or ())
+
+        def cast(name: str, weight: nn.Parameter) -> nn.Parameter:
+            if weight.dtype == dtype or not weight.is_floating_point() or kept.intersection(name.split(".")):
+                return weight
+            return nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
+
+        private = rebuild(model, cast)
+        traits = adopt(private, max_length)
+        if traits.plain_reason:
+            logger.warning("%s takes the slower, plain path: %s.", type(model).__name__, traits.plain_reason)
+        return cls(private, traits)
+
+    def fork(self, role: Literal["reference", "critic"]) -> "Network":
+        """Today's trainable weights in a network of their own: frozen, or as a trunk that goes on learning."""
+
+        def duplicate(name: str, weight: nn.Parameter) -> nn.Parameter:
+            return nn.Parameter(weight.detach().clone(), role == "critic") if weight.requires_grad else weight
+
+        return Network(rebuild(self.model.base_model if role == "critic" else self.model, duplicate), self.traits)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        names = self.model._no_split_modules or ()
+        return [
+            module
+            for module in self.model.modules()
+            if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in names
+        ]
+
+    @property
+    def batch_shape(self) -> Literal["tree", "rows", "single"]:
+        if self.traits.plain_reason is None:
+            return "tree"
+        return "single" if self.traits.length_sensitive else "rows"
+
+    def add_value_head(self) -> ValueHead:
+        with torch.no_grad():
+            batch = torch.zeros(1, 1, dtype=torch.long)
+            tree = Tree(batch[0], batch[0] + 1) if self.batch_shape == "tree" else None
+            width = self._hidden(Batch(batch, tree, batch[0], batch[0])).shape[-1]
+        self.value_head = ValueHead(width, self.device)
+        return self.value_head
+
+    def checkpoint_layers(self) -> None:
+        """transformers' own switch works only in training mode, which would bring dropout back."""
+        for layer in self.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def move_buffers(self, device: torch.device) -> None:
+        """For a network whose weights someone else puts on `device`."""
+        self.device = device
+        for module in self.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.traits.finish_logits(self.model.get_output_embeddings()(hidden))
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        layout = TreeLayout(batch.tree, self.device) if batch.tree else None
+        hidden = hidden_states(self.model, batch.input_ids.to(self.device), layout)
+        return hidden.index_select(0, batch.source.to(self.device))
+
+    def forward(
+        self, batch: Batch, *, temperature: float = 1.0, with_entropy: bool = False, value_head_only: bool = False
+    ) -> Outputs:
+        """With `value_head_only`, there are no log-probabilities and no gradient reaches the trunk."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not value_head_only):
+            hidden = self._hidden(batch)
+            logprobs = entropies = None
+            if self.model.get_output_embeddings() is not None and not value_head_only:
+                logprobs, entropies = token_logprobs(
+                    self.logits,
+                    hidden,
+                    batch.actions.to(self.device),
+                    vocabulary=self.config.vocab_size,
+                    temperature=temperature,
+                    with_entropy=with_entropy,
+                )
+        return Outputs(logprobs, entropies, self.value_head(hidden) if self.value_head else None)
+
+
+@dataclass(frozen=True)
+class Networks:
+    policy: Network
+    reference: Network | None
+    critic: Network | None  # one with a trunk of its own
+
+    @property
+    def trained(self) -> dict[str, Network]:
+        return {"policy": self.policy, **({"critic": self.critic} if self.critic else {})}

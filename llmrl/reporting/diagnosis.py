@@ -1,0 +1,58 @@
+"""Notices, in plain words, when a run is not learning."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_PATIENCE = 3
+_COLLAPSED_ENTROPY_SHARE = 0.05
+_RUNAWAY_KL = 1.0
+
+
+_WARNINGS = {
+    "empty": "No completion was trained on: each was unscored, masked by mask_truncated_completions, or in a tied "
+    "group that max_resamples dropped. Check that the rewards return numbers, or raise max_completion_length.",
+    "tied": "For {patience} steps every group has tied (mean reward {reward}), so there is nothing to learn from. The "
+    "task may be too hard or already solved, the reward may not find the answer in the reply, or replies may be cut "
+    "short. A sample: {sample!r}",
+    "truncated": "Most replies ({completions/clipped_ratio:.0%}) are truncated at the length limit, so the model may "
+    "learn brevity rather than the task. Raise max_completion_length unless you intend this.",
+    "entropy": "Entropy has collapsed from {first_entropy:.3g} to {entropy:.3g}, so the model has stopped exploring. "
+    "Unless the task is solved, lower learning_rate or raise beta or entropy_coef.",
+    "kl": "KL to the starting model has run away, to {kl:.3g} nats a token. Read the completions for signs of reward "
+    "hacking, and lower learning_rate or raise beta.",
+}
+
+
+class Diagnosis:
+    def __init__(self, compares_groups: bool) -> None:
+        self._compares_groups = compares_groups
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=_PATIENCE)
+        self._first_entropy: float | None = None
+        self._said: set[str] = set()
+
+    def observe(self, metrics: Mapping[str, Any], sample: str) -> list[str]:
+        """Warnings that this step brings. Each kind is given once."""
+        self._recent.append(metrics)
+        self._first_entropy = self._first_entropy or metrics["entropy"]
+        new = [kind for kind, present in self._symptoms().items() if present and kind not in self._said]
+        self._said.update(new)
+        facts = {**metrics, "patience": _PATIENCE, "sample": sample[:300], "first_entropy": self._first_entropy}
+        return [_WARNINGS[kind].format_map(facts) for kind in new]
+
+    def _symptoms(self) -> dict[str, bool]:
+        def lasting(holds: Callable[[Mapping[str, Any]], bool]) -> bool:
+            return len(self._recent) == _PATIENCE and all(map(holds, self._recent))
+
+        return {
+            "empty": self._recent[-1]["completions/trained"] == 0,
+            "tied": lasting(lambda step: not has_signal(step, self._compares_groups)),
+            "truncated": lasting(lambda step: step["completions/clipped_ratio"] > 0.5),
+            "entropy": lasting(lambda step: step["entropy"] < _COLLAPSED_ENTROPY_SHARE * (self._first_entropy or 0)),
+            "kl": lasting(lambda step: step.get("kl", 0) > _RUNAWAY_KL),
+        }
+
+
+def has_signal(metrics: Mapping[str, Any], compares_groups: bool) -> bool:
+    """Whether a step's rewards tell any completion from another that it is measured against."""
+    return metrics["frac_reward_zero_std"] < 1 if compares_groups else bool(metrics["reward_std"])

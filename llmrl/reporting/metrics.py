@@ -1,0 +1,56 @@
+"""Summaries of a step's groups."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from llmrl.types import Group
+
+
+def scored(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def is_tied(group: Group) -> bool:
+    return len(set(scored(score.reward for score in group.scores))) < 2
+
+
+def reward_terms(groups: Sequence[Group]) -> dict[str, float]:
+    scores = [score for group in groups for score in group.scores]
+    terms = {name: scored(score.terms.get(name) for score in scores) for name in scores[0].terms}
+    return {f"rewards/{name}/mean": fmean(values) for name, values in terms.items() if values}
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = scored(score.reward for group in groups for score in group.scores)
+    lengths = [episode.num_actions for episode in episodes]
+    return {
+        "reward": fmean(rewards) if rewards else None,
+        "reward_std": stdev(rewards) if len(rewards) > 1 else None,
+        **reward_terms(groups),
+        "rewards/unscored": len(episodes) - len(rewards),
+        "frac_reward_zero_std": fmean(map(is_tied, groups)),
+        # The mean surprise of sampled tokens estimates entropy without bias, and covers groups that are not trained on.
+        "entropy": -sum(sum(episode.logprobs) for episode in episodes) / max(sum(lengths), 1),
+        "completions/mean_length": fmean(lengths),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": fmean(episode.truncated for episode in episodes),
+        "completions/tokens": sum(lengths),
+    }
+
+
+def group_record(group: Group, advantages: Mapping[int, float]) -> dict[str, Any]:
+    """A group as completions.jsonl holds it. `advantages` is keyed by each episode's id()."""
+    completions = [
+        {
+            "turns": episode.messages,
+            "reward": score.reward,
+            "advantage": advantages.get(id(episode)),
+            "finish": episode.finish,
+            **({"extras": score.extras} if score.extras else {}),
+        }
+        for episode, score in zip(group.episodes, group.scores)
+    ]
+    return {"row": group.task.row, "prompt": group.task.rendered, "completions": completions}

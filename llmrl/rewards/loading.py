@@ -1,0 +1,104 @@
+"""From the many ways to name a reward to one kind of object."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmrl import rewards as built_in
+from llmrl.calls import declared_arguments
+from llmrl.config.options import suggestion
+from llmrl.errors import UsageError
+from llmrl.references import is_reference, resolve
+from llmrl.rewards.models import RewardModel
+
+# What a reward can ask for beside the dataset's columns.
+PROVIDED = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "texts",
+    "truncated",
+    "rendered_prompts",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "environments",
+)
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    function: Callable[..., Any]
+    weight: float
+
+    @property
+    def columns(self) -> dict[str, bool]:
+        """The dataset columns that it names, each with whether it is required."""
+        named, _ = declared_arguments(self.function)
+        return {name: required for name, required in named.items() if name not in PROVIDED}
+
+    def select(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        named, takes_any = declared_arguments(self.function)
+        bound = self.function.keywords if isinstance(self.function, partial) else {}
+        return {name: value for name, value in arguments.items() if (takes_any or name in named) and name not in bound}
+
+
+def load_rewards(specs: Any, weights: Sequence[float] | None) -> list[Reward]:
+    specs = list(specs) if isinstance(specs, list | tuple) else [] if specs is None else [specs]
+    if weights is not None and len(weights) != len(specs):
+        raise UsageError(f"reward_weights has {len(weights)} entries for {len(specs)} rewards.")
+    functions = [_function(spec) for spec in specs]
+    rewards = [
+        Reward(_name(function), function, weight) for function, weight in zip(functions, weights or [1.0] * len(specs))
+    ]
+    uses = Counter(reward.name for reward in rewards)
+    return [
+        reward if uses[reward.name] == 1 else replace(reward, name=f"{reward.name}_{number}")
+        for number, reward in enumerate(rewards, 1)
+    ]
+
+
+def _name(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _function(spec: Any) -> Callable[..., Any]:
+    options: dict[str, Any] = {}
+    if isinstance(spec, Mapping):
+        if "name" not in spec or set(spec) - {"name", "args"}:
+            raise UsageError(f"A reward with arguments is written {{name: ..., args: {{...}}}}, not {spec}.")
+        spec, options = spec["name"], dict(spec.get("args") or {})
+    if is_reference(spec):
+        spec = resolve(spec)
+    elif isinstance(spec, str) and spec in built_in.__all__:
+        spec = getattr(built_in, spec)
+    elif isinstance(spec, str) and (spec.endswith(".py") or ("/" not in spec and not Path(spec).is_dir())):
+        raise UsageError(
+            f"Unknown reward {spec!r}.{suggestion(spec, built_in.__all__)} Give file.py:function, module:function, "
+            f"a reward model's folder or hub name, or one of {', '.join(built_in.__all__)}."
+        )
+    if isinstance(spec, str | Path | torch.nn.Module):
+        spec = partial(RewardModel, spec)
+        _check_options(spec, options)
+        return spec(**options)
+    if not callable(spec):
+        raise UsageError(f"A reward must be a function, a name or a reward model, not {spec!r}.")
+    _check_options(spec, options)
+    if isinstance(spec, type):
+        return spec(**options)
+    return partial(spec, **options) if options else spec
+
+
+def _check_options(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    named, takes_any = declared_arguments(function)
+    for name in options:
+        if name not in named and not takes_any:
+            raise UsageError(f"{_name(function)} takes no argument {name!r}.{suggestion(name, named)}")

@@ -1,0 +1,117 @@
+"""A sequence classifier as a reward."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from llmrl.chat import ChatFormat
+from llmrl.config.training import Precision
+from llmrl.errors import UsageError
+from llmrl.models.hardware import compute_dtype, default_device
+from llmrl.models.loading import ModelSource
+from llmrl.models.traits import context_length
+from llmrl.packing import Packer
+from llmrl.types import Prompt, Tokens
+
+
+class RewardModel:
+    """Scores prompt and completion together, with the classifier's own tokenizer and chat template.
+
+    `label`, a name or an index, picks the output where there are several. `output` is the raw logit or its
+    probability, which is the default with several labels. `append_eos` adds EOS to plain text, as TRL's
+    RewardTrainer does; by default only decoders get one.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processing_class: Any = None,
+        *,
+        label: str | int | None = None,
+        output: Literal["logit", "probability"] | None = None,
+        append_eos: bool | None = None,
+        precision: Precision = "auto",
+        max_tokens_per_batch: int = 4096,
+        model_init_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self._source = ModelSource(model, model_init_kwargs)
+        self.__name__ = Path(self._source.name).name or "reward_model"
+        self._chat = ChatFormat(self._source.tokenizer(processing_class))
+        self._device = default_device()
+        self._dtype = compute_dtype(precision, self._device)
+        self._max_tokens = max_tokens_per_batch
+        self.model = self._source.load_classifier(self._dtype, self._device).eval()
+        self._label = self._label_index(label)
+        if output not in (None, "logit", "probability"):
+            raise UsageError(f"A reward model's output is 'logit' or 'probability', not {output!r}.")
+        self._as_probability = output == "probability" if output else self.model.config.num_labels > 1
+        self._is_decoder = any(getattr(module, "is_causal", False) for module in self.model.modules())
+        self._is_decoder &= not self.model.config.is_encoder_decoder
+        self._append_eos = self._is_decoder if append_eos is None else append_eos
+
+    def _label_index(self, label: str | int | None) -> int:
+        names = self.model.config.id2label
+        if label is None and len(names) == 1:
+            return 0
+        for index, name in names.items():
+            if label == index or str(label).casefold() == name.casefold():
+                return index
+        raise UsageError(
+            f"The reward model {self.__name__} has the labels {', '.join(names.values())}. Choose one with "
+            f"RewardModel(..., label=...), or in YAML with {{name: ..., args: {{label: ...}}}}."
+        )
+
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
+        sequences = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions)]
+        scores = torch.empty(len(sequences))
+        for part in Packer("rows", self._max_tokens).split_sequences(sequences):
+            logits = self._logits([sequences[index] for index in part]).float().cpu()
+            if self._as_probability:
+                exclusive = logits.shape[1] > 1 and self.model.config.problem_type != "multi_label_classification"
+                logits = logits.softmax(-1) if exclusive else logits.sigmoid()
+            scores[part] = logits[:, self._label]
+        return scores.tolist()
+
+    def _encode(self, whole: Prompt) -> Tokens:
+        tokenizer = self._chat.tokenizer
+        templated = not isinstance(whole, str) and bool(tokenizer.chat_template)
+        if isinstance(whole, str) or templated:
+            text = self._chat.render(whole, add_generation_prompt=False)
+        else:
+            text = "\n".join(turn["content"] for turn in whole if turn["role"] != "system")
+        if not templated and self._append_eos and not text.endswith(tokenizer.eos_token or ""):
+            text += tokenizer.eos_token
+        has_specials = templated or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        ids = tuple(tokenizer(text, add_special_tokens=not has_specials, verbose=False)["input_ids"])
+        if len(ids) > self._context:
+            raise UsageError(
+                f"A prompt and reply of {len(ids)} tokens pass the reward model's context of {self._context}; "
+                "lower max_completion_length"
+            )
+        return ids
+
+    @cached_property
+    def _context(self) -> float:
+        # Encoders such as RoBERTa reserve some positions, which only their tokenizers know.
+        usable = float("inf") if self._is_decoder else self._chat.tokenizer.model_max_length
+        return min(context_length(self.model.config) or float("inf"), usable)
+
+    @torch.no_grad()
+    def _logits(self, sequences: list[Tokens]) -> torch.Tensor:
+        config = self.model.config.get_text_config()
+        own_pad = config.pad_token_id
+        # A decoder reads its score at the last token that is not padding. Without a pad id that is the last token.
+        last_tokens = {ids[-1] for ids in sequences}
+        pad = own_pad if own_pad is not None else min(set(range(len(sequences) + 1)) - last_tokens)
+        width = max(map(len, sequences))
+        ids = torch.tensor([ids + (pad,) * (width - len(ids)) for ids in sequences], device=self._device)
+        mask = torch.tensor([[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences], device=self._device)
+        config.pad_token_id = pad
+        try:
+            no_cache = {"use_cache": False} if self._is_decoder else {}
+            return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits
+        finally:
+            config.pad_token_id = own_pad

@@ -1,0 +1,158 @@
+"""Calls the rewards on a step's episodes, and checks what comes back."""
+
+import copy
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from llmrl.calls import in_background, is_async, time_limit
+from llmrl.errors import RunError
+from llmrl.rewards.loading import Reward
+from llmrl.types import Episode, Score, Task
+
+Row = tuple[Task, Episode]
+
+
+class _Notes:
+    """What rewards log while they score `size` rows."""
+
+    def __init__(self, size: int) -> None:
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: list[dict[str, Any]] = [{} for _ in range(size)]
+
+    def arguments(self, rows: Sequence[int]) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            self.metrics[name].append(float(value))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for row, value in zip(rows, values, strict=True):
+                self.extras[row][column] = value
+
+        return {"log_metric": log_metric, "log_extra": log_extra}
+
+
+def _arguments(rows: Sequence[Row]) -> dict[str, Any]:
+    """Fresh lists for each call, so that a reward that edits them misleads no other."""
+    columns = dict.fromkeys(name for task, _ in rows for name in task.columns)
+    return {
+        **{name: [task.columns.get(name) for task, _ in rows] for name in columns},
+        "prompts": [copy.deepcopy(task.prompt) for task, _ in rows],
+        "rendered_prompts": [task.rendered for task, _ in rows],
+        "completions": [
+            episode.text if isinstance(task.prompt, str) else copy.deepcopy(episode.messages) for task, episode in rows
+        ],
+        "completion_ids": [list(episode.completion_ids) for _, episode in rows],
+        "texts": [episode.text for _, episode in rows],
+        "truncated": [episode.truncated for _, episode in rows],
+    }
+
+
+def _place(row: Row) -> str:
+    task, episode = row
+    return f"row {task.row} (prompt ending {task.rendered[-200:]!r}, reply {episode.text[:200]!r})"
+
+
+def _numbers(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != len(rows):
+        raise RunError(
+            f"The reward {reward.name} must return one number for each of {len(rows)} completions, "
+            f"but returned {result!r:.100}."
+        )
+    values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
+    for value, row in zip(values, rows):
+        if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise RunError(
+                f"The reward {reward.name} returned {value!r:.100} for {_place(row)}. "
+                "Return a finite number, or None to leave a completion unscored."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of one reward. An async one is already running."""
+
+    reward: Reward
+    arguments: dict[str, Any]
+    timeout: float
+    future: Future | None
+    started: float
+
+    def result(self) -> Any:
+        if self.future is None:
+            with time_limit(self.timeout):
+                return self.reward.function(**self.arguments)
+        try:
+            return self.future.result(max(self.started + self.timeout - time.monotonic(), 0))
+        except TimeoutError as error:
+            raise (error if self.future.done() else TimeoutError(f"no result after {self.timeout:g} s")) from None
+        finally:
+            self.future.cancel()
+
+
+class Scorer:
+    def __init__(self, rewards: Sequence[Reward], timeout: float, max_failure_rate: float) -> None:
+        self.rewards, self._timeout, self._max_failure_rate = rewards, timeout, max_failure_rate
+
+    def score(self, rows: Sequence[Row], trainer_state: Any) -> tuple[list[Score], dict[str, list[float]]]:
+        """A score for each row, and the metrics that the rewards logged."""
+        notes, everyone = _Notes(len(rows)), range(len(rows))
+        failed: set[int] = set()
+
+        def start(reward: Reward, indices: Sequence[int]) -> _Call:
+            offered = _arguments([rows[index] for index in indices]) | notes.arguments(indices)
+            arguments = reward.select({**offered, "trainer_state": trainer_state})
+
+            async def run() -> Any:
+                return await reward.function(**arguments)
+
+            future = in_background(run()) if is_async(reward.function) else None
+            return _Call(reward, arguments, self._timeout, future, time.monotonic())
+
+        def row_by_row(reward: Reward, error: Exception) -> list[float | None]:
+            allowed = math.floor(self._max_failure_rate * len(rows) + 1e-9)
+            values: list[float | None] = []
+            # With no failure allowed, a retry only serves to name the row, which is not worth more timeouts.
+            for index in everyone if allowed or not isinstance(error, TimeoutError) else ():
+                try:
+                    result = start(reward, [index]).result()
+                except Exception as row_error:
+                    failed.add(index)
+                    if len(failed) > allowed:
+                        raise self._failure(reward, f" on {_place(rows[index])}", row_error) from row_error
+                    result = [None]
+                values += _numbers(reward, result, [rows[index]])
+            if not allowed:
+                raise self._failure(reward, "", error) from error
+            return values
+
+        terms = {}
+        for call in [start(reward, everyone) for reward in self.rewards] if rows else ():
+            try:
+                result = call.result()
+            except Exception as error:
+                result = row_by_row(call.reward, error)
+            terms[call.reward.name] = _numbers(call.reward, result, rows)
+
+        if self._max_failure_rate:
+            notes.metrics["rewards/failed"] += [float(index in failed) for index in everyone]
+        scores = []
+        for index in everyone:
+            own = {name: values[index] for name, values in terms.items()}
+            weighted = [reward.weight * term for reward in self.rewards if (term := own[reward.name]) is not None]
+            scores.append(Score(sum(weighted) if weighted and index not in failed else None, own, notes.extras[index]))
+        return scores, dict(notes.metrics)
+
+    def _failure(self, reward: Reward, where: str, error: Exception) -> RunError:
+        if isinstance(error, TimeoutError):
+            advice = "Raise reward_timeout if it needs longer."
+        elif self._max_failure_rate:
+            advice = f"Failures passed max_reward_failure_rate={self._max_failure_rate}."
+        else:
+            advice = "Fix it, or set max_reward_failure_rate to leave such completions unscored."
+        return RunError(f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}. {advice}")

@@ -1,0 +1,1 @@
+"""Samples episodes from a policy."""

@@ -1,0 +1,54 @@
+"""Storage for keys and values."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from llmrl.models.traits import CacheShape
+
+
+class Bank:
+    """For each layer, keys and values as [heads, entries, capacity, dim], with an entry for each name.
+
+    Attention multiplies by these tensors whole, so they are kept close to the size of what they hold.
+    """
+
+    def __init__(self, shapes: dict[int, CacheShape], dtype: torch.dtype, device: torch.device, growth: int) -> None:
+        self.entries: dict[int, int] = {}
+        self.size = self.capacity = 0
+        self.layers = {
+            layer: tuple(torch.zeros(heads, 0, 0, dim, dtype=dtype, device=device) for dim in dims)
+            for layer, (heads, *dims) in shapes.items()
+        }
+        self._device, self._growth = device, growth
+
+    def hold(self, names: Collection[int], length: int) -> list[int]:
+        """Keeps just these names, with room for `length` tokens each. Returns the names that are new."""
+        self.entries = {name: entry for name, entry in self.entries.items() if name in names}
+        capacity = -(-max(length, 1) // self._growth) * self._growth
+        if capacity != self.capacity or not 0.75 * self.size < len(names) <= self.size:
+            self._resize(len(names), capacity)
+        new = [name for name in names if name not in self.entries]
+        self.entries.update(zip(new, sorted(set(range(self.size)) - set(self.entries.values()))))
+        return new
+
+    def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """places: [tokens], each entry x capacity + index. key, value: [heads, tokens, dim]."""
+        for store, states in zip(self.layers[layer], (key, value)):
+            store.flatten(1, 2)[:, places] = states
+
+    def _resize(self, size: int, capacity: int) -> None:
+        kept = torch.tensor(list(self.entries.values()), dtype=torch.long, device=self._device)
+        length = min(capacity, self.capacity)
+
+        def moved(store: Tensor) -> Tensor:
+            fresh = store.new_zeros(len(store), size, capacity, store.shape[-1])
+            fresh[:, : len(kept), :length] = store[:, :, :length].index_select(1, kept)
+            return fresh
+
+        # Layer by layer, so that the cache never exists twice.
+        for layer, stores in self.layers.items():
+            self.layers[layer] = tuple(moved(store) for store in stores)
+        self.entries = {name: entry for entry, name in enumerate(self.entries)}
+        self.size, self.capacity = size, capacity

@@ -1,0 +1,72 @@
+"""What the generator asks of an engine: token ids in, token ids and log-probabilities out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from llmrl.types import Finish, Tokens
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def finish(self, ids: Sequence[int], max_tokens: int) -> Finish | None:
+        """Why a reply ends with these tokens, if it does. A stop exactly at the limit is a stop."""
+        if ids[-1] in self.stop_ids:
+            return "stop"
+        if self.stop_strings:
+            # A token holds at least one byte, so a string that was just completed lies within these.
+            tail = self.decode(ids[-1 - max(len(stop.encode()) for stop in self.stop_strings) :])
+            if any(stop in tail for stop in self.stop_strings):
+                return "stop"
+        return "length" if len(ids) >= max_tokens else None
+
+
+@dataclass(frozen=True)
+class Request:
+    key: int  # names the episode; a later request with this key continues it
+    ids: Tokens  # everything so far
+    max_tokens: int
+    seed: int
+    max_length: int  # what the episode may grow to over all its turns
+
+
+@dataclass(frozen=True)
+class Reply:
+    key: int
+    ids: Tokens
+    logprobs: tuple[float, ...]
+    finish: Finish
+
+
+class Rollout(Protocol):
+    """One rollout's requests. Its cache goes when it does."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work to do."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def step(self) -> list[Reply]:
+        """Does a little work, and returns the replies that it finished."""
+
+    def release(self, key: int) -> None:
+        """The episode will not be continued."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    is_local: bool  # whether it reads the policy's weights from this process
+
+    def start(self, sampling: Sampling) -> Rollout: ...
+
+    def sync_weights(self) -> None:
+        """The policy has changed."""

@@ -1,0 +1,104 @@
+"""Samples and scores groups. Each rank does a share, and all get every group."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from llmrl.config import TrainingConfig
+from llmrl.rewards.scoring import Scorer
+from llmrl.rollout.generator import Sampler
+from llmrl.seeds import derive_seed
+from llmrl.trainers.ranks import Ranks
+from llmrl.trainers.weights import ReplicatedWeights
+from llmrl.types import Episode, Group, Score, Task
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[f"time/{name}"] += time.perf_counter() - start  # type: ignore[assignment]
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Users' code may draw from the global generators. Seeding them here makes that repeat after a resume."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+@dataclass
+class Collector:
+    sampler: Sampler
+    scorer: Scorer
+    config: TrainingConfig
+    ranks: Ranks
+    trainer_state: Any
+    weights: ReplicatedWeights | None = None  # of a policy that is being trained
+    _synced_version: int | None = None
+
+    @contextmanager
+    def _current_policy(self, stopwatch: Stopwatch) -> Iterator[None]:
+        """Syncing here, not after the update, means that an engine's failure cannot cost a finished step."""
+        engine = self.sampler.engine
+        with ExitStack() as stack:
+            if self.weights is not None:
+                with stopwatch.timing("sync"):
+                    if self._synced_version != self.weights.version:
+                        engine.sync_weights()
+                        self._synced_version = self.weights.version
+                    stack.enter_context(self.weights.for_sampling(engine))
+            yield
+
+    def collect(
+        self, tasks: Sequence[Task], seed: int, stopwatch: Stopwatch, *, evaluating: bool = False
+    ) -> tuple[list[Group], dict[str, float]]:
+        """A group for each task, and the means of what the rewards logged."""
+        config = self.config
+        settings: dict[str, Any] = {
+            "num_generations": config.num_generations_eval if evaluating else config.num_generations,
+            "max_completion_length": (evaluating and config.eval_max_completion_length) or config.max_completion_length,
+            "temperature": config.eval_temperature if evaluating else config.temperature,
+            "top_k": config.eval_top_k if evaluating else 0,
+            "top_p": config.eval_top_p if evaluating else 1.0,
+            "stop_strings": config.stop_strings,
+        }
+        own_tasks = self.ranks.share(tasks)
+        seeds = [derive_seed(seed, index) for index in self.ranks.share(range(len(tasks)))]
+
+        def work() -> tuple[list[tuple[tuple[Episode, ...], tuple[Score, ...]]], dict[str, list[float]]]:
+            with stopwatch.timing("rollout"):
+                sampled = self.sampler.sample(own_tasks, seeds, **settings)
+            with stopwatch.timing("reward"):
+                rows = [(task, episode) for task, episodes in zip(own_tasks, sampled) for episode in episodes]
+                scores, logged = self.scorer.score(rows, self.trainer_state)
+            remaining = iter(scores)
+            return [(tuple(episodes), tuple(next(remaining) for _ in episodes)) for episodes in sampled], logged
+
+        with self._current_policy(stopwatch), seeded_globals(derive_seed(seed, "globals", self.ranks.rank)):
+            shares, logs = zip(*self.ranks.gather(work))
+        groups = [Group(task, *results) for task, results in zip(tasks, self.ranks.merge(shares))]
+        names = dict.fromkeys(name for log in logs for name in log)
+        return groups, {
+            name: fmean(values) for name in names if (values := [v for log in logs for v in log.get(name, ())])
+        }

@@ -1,0 +1,99 @@
+"""The processes of a run, as `accelerate launch` or torchrun started them."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from llmrl.errors import RunError, UsageError
+from llmrl.models.hardware import default_device
+
+T = TypeVar("T")
+
+_UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor or context parallelism)",
+    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
+}
+_OTHER_LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def _is_set(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("true", "1")
+
+
+def _check_launcher() -> None:
+    refused = [setting for variable, setting in _UNSUPPORTED.items() if _is_set(variable)]
+    if _is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "2") != "2":
+        refused.append("fsdp_version 1")
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "fp8"):
+        refused.append(f"mixed_precision {precision}")
+    if refused:
+        raise UsageError(f"llmrl does not support {refused[0]}. Launch with one of the configs in recipes/accelerate.")
+    if "WORLD_SIZE" not in os.environ and any(int(os.environ.get(name, 1)) > 1 for name in _OTHER_LAUNCHERS):
+        raise UsageError(
+            "mpirun or srun started several copies of this program, which would each train alone. "
+            "Start one `accelerate launch` on each machine instead."
+        )
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    device: torch.device
+    shards: bool  # FSDP2 rather than a copy of the weights on each rank
+
+    @classmethod
+    def join(cls) -> "Ranks":
+        _check_launcher()
+        device = default_device()
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
+            return cls(0, 1, device, False)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            # Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part."""
+        return items[self.rank :: self.size]
+
+    def merge(self, shares: Sequence[Sequence[T]]) -> list[T]:
+        """The inverse of `share`, given every rank's."""
+        return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If it fails on any rank, it fails on all, with the first error."""
+        if self.size == 1:
+            return [work()]
+        result, failure = None, None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
+        message = failure and (str(failure) if isinstance(failure, UsageError | RunError) else repr(failure))
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, (result, message, isinstance(failure, UsageError)))
+        for rank, (_, message, is_usage) in enumerate(outcomes):
+            if message is not None:
+                raise (UsageError if is_usage else RunError)(f"On rank {rank}: {message}") from failure
+        return [result for result, _, _ in outcomes]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 while the others wait, and gives its result to all."""
+        results: list[Any] = self.gather(lambda: work() if self.is_main else None)
+        return results[0]

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Tiny models gain nothing from threads, and tests that start processes would oversubscribe the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def portable_device(request, monkeypatch):
+    if "gpu" not in request.keywords:
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests.tiny import make_model, save
+
+    return save(make_model(), tmp_path_factory.mktemp("model"))
