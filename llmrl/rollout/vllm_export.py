@@ -1,0 +1,69 @@
+"""Writes the least that vLLM needs to load a policy: no critic, no tokenizer, and no more bits than it keeps."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from llmrl.errors import UsageError
+from llmrl.models.network import Network
+
+
+def adapter_rank(model: Any) -> int | None:
+    """None for a model without an adapter. Refuses training that a LoRA file could not carry to the server."""
+    if not hasattr(model, "peft_config"):
+        return None
+    config = model.active_peft_config
+    others = [name for name, weight in model.named_parameters() if weight.requires_grad and "lora_" not in name]
+    if config.peft_type != "LORA" or config.use_dora or others:
+        cause = f"{others[0]} is trained" if others else "the adapter is of another kind"
+        raise UsageError(f"vLLM loads only plain LoRA adapters, but {cause}. Train plain LoRA, or the full weights.")
+    return max([config.r, *config.rank_pattern.values()])
+
+
+@torch.no_grad()
+def gather_weights(policy: Network, dtype: torch.dtype, *, adapter: bool, keep: bool) -> dict[str, Tensor]:
+    """The weights as the policy computes with them, on the CPU. All ranks call this, but only one need `keep` them."""
+    weights, seen = {}, set()
+    for name, tensor in policy.model.state_dict(keep_vars=True).items():
+        if id(tensor) in seen or (adapter and "lora_" not in name):
+            continue
+        seen.add(id(tensor))
+        # Buffers, and the few weights that a model holds in fp32 whatever its precision, stay as they are.
+        strict = set(policy.model._keep_in_fp32_modules_strict or ()).intersection(name.split("."))
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not strict:
+            tensor = tensor.to(policy.dtype).to(dtype)
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if keep:
+            weights[name] = whole.detach().cpu()
+    return weights
+
+
+def write_full(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
+    """Under the names of the original checkpoint, which are those that vLLM knows."""
+    _write(folder / "model.safetensors", revert_weight_conversion(model, weights))
+
+
+def write_adapter(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
+    from peft import get_peft_model_state_dict
+
+    wrapped = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    # Left to decide about the embeddings, peft would ask the hub about the base model.
+    adapter = get_peft_model_state_dict(model, wrapped, model.active_adapter, save_embedding_layers=False)
+    _write(folder / "adapter_model.safetensors", adapter)
+    model.active_peft_config.save_pretrained(folder)
+
+
+def write_empty(folder: Path) -> None:
+    _write(folder / "model.safetensors", {})
+
+
+def _write(file: Path, weights: dict[str, Tensor]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, file)
+    # safetensors may leave the file to its owner alone, and the server can be another user.
+    file.chmod(file.parent.stat().st_mode & 0o666)
