@@ -108,7 +108,7 @@ class MonteCarloControlConfig(MonteCarloConfig, ExplorationConfig):
 class OffPolicyConfig(TabularConfig):
     sampling: Literal["weighted", "ordinary"] = "weighted"
     """Divide the weighted returns by the sum of the importance ratios, or by their number."""
-    epsilon: float = 0.3
+    epsilon: float = 0.1
     """Chance that the behaviour policy acts at random instead of following the target."""
 
 

@@ -26,13 +26,12 @@ def save_policy(policy: Policy, folder: str | Path, *, overwrite: bool = False) 
         raise UsageError(f"{folder} already holds a policy; choose another folder or pass overwrite=True")
     description: dict[str, Any] = {"kind": type(policy).__name__, "spaces": asdict(policy.spaces)}
     if isinstance(policy, TabularPolicy):
-        arrays = {"probabilities": torch.from_numpy(policy.probabilities)}
+        arrays = {"probabilities": torch.from_numpy(policy.probabilities).contiguous()}
     else:
         description |= {"hidden_sizes": policy.hidden_sizes, "normalize": policy.normalizer is not None}
         arrays = policy.state_dict()
     folder.mkdir(parents=True, exist_ok=True)
-    # Copies, because trained parameters are views of one vector and safetensors refuses shared memory.
-    save_file({name: array.contiguous().clone() for name, array in arrays.items()}, folder / _ARRAYS)
+    save_file(arrays, folder / _ARRAYS)
     (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import re
 import time
 from dataclasses import fields
@@ -136,9 +137,6 @@ def _make_env(args: Namespace) -> Any:
         raise UsageError(
             f"seed must be at least 0 and eval_episodes at least 1, not {args.seed} and {args.eval_episodes}"
         )
-    env = classic.make_env(args.env, args.max_episode_steps, **args.env_kwargs)
-
-    import torch
-
-    torch.set_num_threads(1)  # these networks are too small to gain from more
-    return env
+    # Read when numpy and torch are first imported. These networks are too small to gain from more threads.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    return classic.make_env(args.env, args.max_episode_steps, **args.env_kwargs)

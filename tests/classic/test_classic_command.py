@@ -13,6 +13,7 @@ from llmrl.cli.classic import ALGORITHMS, _training_parser
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or the command's own setting would outlive the test
 
     def run(command, status=0):
         assert main(["classic", *command.split()]) == status

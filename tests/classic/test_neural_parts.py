@@ -10,6 +10,7 @@ from llmrl.classic.neural.estimates import gae_estimates, n_step_estimates
 from llmrl.classic.neural.grpo import group_advantages
 from llmrl.classic.neural.networks import CategoricalPolicy, Critic, GaussianPolicy, Normalizer
 from llmrl.classic.neural.optimizer import Optimizer
+from llmrl.classic.neural.perceptron import Perceptron
 from llmrl.classic.neural.rollout import Collector, Lookahead, Transitions
 from llmrl.classic.spaces import Spaces
 
@@ -100,7 +101,7 @@ def test_running_statistics_equal_those_of_all_the_data():
 
 def test_categorical_samples_follow_their_scores():
     policy, chances = CategoricalPolicy(Spaces([1], False, 3), [], False), np.array([0.1, 0.3, 0.6])
-    policy.bias0.data += torch.tensor(chances).log()
+    policy.weights.data[-3:] = torch.tensor(chances).log()
     actions = policy.choose(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
     np.testing.assert_allclose(np.bincount(actions) / 20_000, chances, atol=0.01)
     logprobs, entropy = policy.score(torch.zeros(3, 1), torch.arange(3))
@@ -110,7 +111,7 @@ def test_categorical_samples_follow_their_scores():
 
 def test_gaussian_samples_follow_their_scores_and_only_the_environment_sees_them_clipped():
     policy, normal = GaussianPolicy(Spaces([1], False, 2, [[-1, -1], [1, 1]]), [], False), stats.norm([3, 0], [0.5, 2])
-    policy.bias0.data += torch.tensor([3, 0])
+    policy.weights.data[-2:] = torch.tensor([3, 0])
     policy.log_std.data += torch.tensor([0.5, 2]).log()
     actions = policy.choose(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
     np.testing.assert_allclose([actions.mean(0), actions.std(0)], [normal.mean(), normal.std()], atol=0.04)
@@ -118,6 +119,20 @@ def test_gaussian_samples_follow_their_scores_and_only_the_environment_sees_them
     assert logprobs.tolist() == pytest.approx(normal.logpdf(actions[:5]).sum(-1), rel=1e-5)
     assert entropy[0].item() == pytest.approx(normal.entropy().sum())
     assert policy.act([0.0]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("sizes", [[3, 2], [3, 5, 5, 1], [1, 4, 6, 2]])
+def test_the_perceptron_equals_torchs_in_value_and_gradient(sizes, activation):
+    perceptron, rng = Perceptron(sizes, activation), np.random.default_rng(0)
+    weights = torch.tensor(rng.normal(size=perceptron.num_weights), requires_grad=True)
+    hidden = inputs = torch.tensor(rng.normal(size=(7, sizes[0])))
+    for matrix, bias in perceptron.layers(weights):
+        expected = hidden @ matrix + bias
+        hidden = getattr(torch, activation)(expected)
+    outputs = perceptron(weights, inputs)
+    torch.testing.assert_close(outputs, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), weights) for each in (outputs, expected)))
 
 
 def test_the_optimizer_equals_plain_clipping_and_adam(collector, critic):

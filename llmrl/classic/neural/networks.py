@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
-from torch.nn import functional as F
 
 from llmrl.classic.config import NeuralConfig
+from llmrl.classic.neural.perceptron import Activation, Perceptron
 from llmrl.classic.spaces import Spaces
 
 ValueFunction = Callable[[Any], float]
@@ -44,7 +43,7 @@ class Normalizer(nn.Module):
 class Network(nn.Module):
     """A perceptron from [batch, observation_size] to [batch, outputs], its weights zero until `initial` or a load."""
 
-    activation: Callable[[Tensor], Tensor] = staticmethod(torch.tanh)
+    activation: Activation = "tanh"
     output_gain = 1.0
 
     def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool) -> None:
@@ -53,12 +52,8 @@ class Network(nn.Module):
         # Standardising a one-hot vector would only blow up the rare states.
         wanted = normalize and not spaces.discrete_observations
         self.normalizer = Normalizer(spaces.observation_size) if wanted else None
-        sizes = [spaces.observation_size, *hidden_sizes, self.output_size()]
-        # A plain list: on networks this small, calling and indexing modules costs as much as the arithmetic.
-        self.layers = [(nn.Parameter(torch.zeros(m, n)), nn.Parameter(torch.zeros(m))) for n, m in pairwise(sizes)]
-        for index, (weight, bias) in enumerate(self.layers):
-            self.register_parameter(f"weight{index}", weight)
-            self.register_parameter(f"bias{index}", bias)
+        self.perceptron = Perceptron([spaces.observation_size, *hidden_sizes, self.output_size()], self.activation)
+        self.weights = nn.Parameter(torch.zeros(self.perceptron.num_weights))
 
     @classmethod
     def initial(cls, spaces: Spaces, config: NeuralConfig, rng: np.random.Generator) -> Self:
@@ -66,18 +61,15 @@ class Network(nn.Module):
         network = cls(spaces, config.hidden_sizes, config.normalize_observations)
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
         gains = [math.sqrt(2)] * len(config.hidden_sizes) + [cls.output_gain]
-        for (weight, _), gain in zip(network.layers, gains):
-            nn.init.orthogonal_(weight, gain, generator)
+        for (matrix, _), gain in zip(network.perceptron.layers(network.weights.detach().numpy()), gains):
+            nn.init.orthogonal_(torch.from_numpy(matrix), gain, generator)
         return network
 
     def output_size(self) -> int:
         return self.spaces.action_size
 
     def forward(self, observations: Tensor) -> Tensor:
-        hidden = observations if self.normalizer is None else self.normalizer(observations)
-        for weight, bias in self.layers[:-1]:
-            hidden = self.activation(F.linear(hidden, weight, bias))
-        return F.linear(hidden, *self.layers[-1])
+        return self.perceptron(self.weights, observations if self.normalizer is None else self.normalizer(observations))
 
     def observe(self, observations: Tensor) -> None:
         """Called after an update, never before: a batch is scored with the statistics that sampled it."""
@@ -85,8 +77,10 @@ class Network(nn.Module):
             self.normalizer.observe(observations)
 
     def predict(self, features: np.ndarray) -> np.ndarray:
-        with torch.inference_mode():
-            return self.forward(torch.from_numpy(features)).numpy()
+        """The outputs for acting, which needs no gradient."""
+        if self.normalizer is not None:
+            features = self.normalizer(torch.from_numpy(features)).numpy()
+        return self.perceptron.forward(self.weights.detach().numpy(), features)[-1]
 
 
 class Critic(Network):
@@ -98,7 +92,7 @@ class Critic(Network):
         return super().forward(observations).squeeze(-1)
 
     def value(self, observation: Any) -> float:
-        return float(self.predict(self.spaces.features(observation)))
+        return self.predict(self.spaces.features(observation)).item()
 
 
 class NeuralPolicy(Network):
@@ -114,7 +108,7 @@ class NeuralPolicy(Network):
 class QNetwork(NeuralPolicy):
     """Outputs a value for each action, and takes the best."""
 
-    activation = staticmethod(torch.relu)
+    activation = "relu"
 
     def choose(self, features: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return self.predict(features).argmax(-1)

@@ -102,14 +102,15 @@ def off_policy_control(
     run = TabularRun(env, config, seed, progress)
     q, totals = np.zeros((run.states, run.actions)), np.zeros((run.states, run.actions))
     for _ in range(config.episodes):
-        acting = epsilon_greedy(q, config.epsilon)
+        # The target is fixed for the episode. If a lucky return could make its own actions greedy, it would earn a
+        # weight that no later episode outgrows.
+        target, acting = epsilon_greedy(q, 0), epsilon_greedy(q, config.epsilon)
         steps, weight = list(run.follow(acting)), 1.0
         returns = _returns(steps, q[steps[-1].next_state].max(), config.gamma)
         for (state, action, *_), observed in zip(reversed(steps), returns[::-1]):
             # Q(s, a) is conditioned on a, so a's own ratio only weighs on earlier steps.
             _weigh_in(q, totals, (state, action), observed, weight, config)
-            if weight:
-                weight *= epsilon_greedy(q[state], 0)[action] / acting[state, action]
+            weight *= target[state, action] / acting[state, action]
     return run.control(q)
 
 
