@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from llmrl.envs import Feedback
 from llmrl.errors import RunError, UsageError
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from llmrl.trainers.ppo import PPOTrainer
 
 __all__ = [
+    "Feedback",
     "GRPOConfig",
     "GRPOTrainer",
     "PPOConfig",

@@ -73,3 +73,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
+
+
+def finish(function: Callable[[], Any], timeout: float) -> Any:
+    """The result of a function that may be async."""
+    return in_background(function()).result(timeout) if is_async(function) else function()

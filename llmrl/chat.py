@@ -1,16 +1,19 @@
 """Text to tokens and back: templates, BOS, and where a reply ends."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from llmrl.errors import UsageError
-from llmrl.types import Prompt, Tokens
+from llmrl.types import Message, Prompt, Tokens
 
 # Special tokens such as <think> are part of what a reply says, unlike <|im_start|>.
 _TAG = re.compile(r"</?[a-z_]+>|\[/?THINK\]")
+_MARKER = "PLACEHOLDER7291"
 
 
 class ChatFormat:
@@ -25,7 +28,7 @@ class ChatFormat:
             *(getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")),
         }
 
-    def render(self, prompt: Prompt, *, add_generation_prompt: bool = True) -> str:
+    def render(self, prompt: Prompt, *, tools: Sequence[Any] = (), add_generation_prompt: bool = True) -> str:
         if isinstance(prompt, str):
             return prompt
         if not self.tokenizer.chat_template:
@@ -40,7 +43,7 @@ class ChatFormat:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt and not prefilled,
                 continue_final_message=prefilled,
-                **self._template_kwargs,
+                **({"tools": list(tools)} if tools else {}) | self._template_kwargs,
             )
         except jinja2.TemplateError as error:
             raise UsageError(f"The chat template refuses these messages: {error}") from error
@@ -71,7 +74,56 @@ class ChatFormat:
     def _end_of_turn_id(self) -> int | None:
         if not self.tokenizer.chat_template:
             return None
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "REPLY"}]
-        closing = self.render(turns, add_generation_prompt=False).rpartition("REPLY")[2].strip()
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}]
+        closing = self.render(turns, add_generation_prompt=False).rpartition(_MARKER)[2].strip()
         ids = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
         return next((token for token in ids if token in self.tokenizer.added_tokens_decoder), None)
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        silent = self.tokenizer.convert_ids_to_tokens([token for token in self._silent_ids if token is not None])
+        return re.compile("|".join(map(re.escape, silent)) or "(?!)")
+
+    def defused(self, text: str) -> str:
+        """An environment's text, with a zero-width space in whatever would otherwise end or open a turn."""
+        return self._control_tokens.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
+    def between_turns(self, answers: Sequence[Message], stop_ids: frozenset[int], *, closed: bool) -> Tokens:
+        """What the template puts between a reply and the next one. `closed` says that the reply has its stop token.
+
+        The reply is a stand-in, since templates rewrite earlier turns and an episode's tokens may only grow.
+        """
+        reply: Message = {"role": "assistant", "content": _MARKER}
+        with_tools = answers[0]["role"] == "tool"
+        if with_tools:
+            call = {"name": answers[0]["name"], "arguments": {"text": _MARKER}}
+            reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+        safe = [{key: self.defused(value) for key, value in answer.items()} for answer in answers]
+        _, found, rest = self.render([{"role": "user", "content": "Hello"}, reply, *safe]).partition(_MARKER)
+        ids = self.tokenizer(rest, add_special_tokens=False, verbose=False)["input_ids"]
+        end = next((place for place, token in enumerate(ids) if token in stop_ids), None)
+        if not found or (end is None and with_tools):
+            raise UsageError("The chat template does not show where the model's turn ends.")
+        return tuple(ids if end is None else ids[end + closed :])
+
+    @cached_property
+    def tool_parser(self) -> Any:
+        """A copy of the tokenizer that knows how its template writes a tool call."""
+        from trl.chat_template_utils import add_response_schema, supports_tool_calling
+
+        advice = "Use a model that was made for tools, or an environment that answers through on_reply."
+        if not supports_tool_calling(self.tokenizer):
+            raise UsageError(f"The chat template of {self.tokenizer.name_or_path} knows nothing of tools. {advice}")
+        if getattr(self.tokenizer, "response_template", None):
+            return self.tokenizer
+        try:
+            return add_response_schema(copy.copy(self.tokenizer))
+        except ValueError as error:
+            raise UsageError(f"Tool calls in this chat template cannot be parsed. {advice}") from error
+
+    def tool_calls(self, ids: Sequence[int], after: Sequence[int], tools: Sequence[Any]) -> Message:
+        """The reply as a message if it calls tools, and otherwise an empty dict."""
+        from trl.chat_template_utils import parse_response
+
+        parsed = parse_response(self.tool_parser, list(ids), prefix=list(after), tools=list(tools))
+        return parsed if parsed.get("tool_calls") else {}

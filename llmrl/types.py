@@ -1,6 +1,6 @@
 """The values that pass from stage to stage: Task -> Episode -> Group -> Target -> Batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from torch import Tensor
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Tokens = tuple[int, ...]
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "max_turns", "error"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,18 @@ class Task:
     rendered: str  # the prompt as the model reads it
     prompt_ids: Tokens
     columns: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()  # schemas of those that the prompt offers
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """What an episode with tools or an environment has beside its tokens."""
+
+    opening: Task  # with what the environment's reset added to the prompt
+    reward: float | None  # the environment's own, over all turns
+    tool_calls: int
+    tool_failures: int
+    error: str | None  # why the episode failed, if it did
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Episode:
     messages: list[Message]  # the completion, turn by turn
     finish: Finish
     action_rewards: tuple[float, ...] | None = None  # [actions], earned along the way
+    interaction: Interaction | None = None
 
     @property
     def text(self) -> str:
@@ -40,7 +53,15 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
-        return self.finish == "length"
+        return self.finish in ("length", "max_turns")
+
+    @property
+    def error(self) -> str | None:
+        return self.interaction.error if self.interaction else None
+
+    def opening(self, task: Task) -> Task:
+        """The task as this episode saw it."""
+        return self.interaction.opening if self.interaction else task
 
     @property
     def num_actions(self) -> int:
@@ -59,6 +80,10 @@ class Group:
     task: Task
     episodes: tuple[Episode, ...]
     scores: tuple[Score, ...]
+
+    @property
+    def opening(self) -> Task:
+        return self.episodes[0].opening(self.task)
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,17 @@ Extra = dict[str, tuple[Any, str]]
 INPUTS: Extra = {
     "model": (str, "A hub name or a folder, with or without an adapter."),
     "reward_funcs": (
-        list[RewardSpec] | dict[str, Any] | str,
+        list[RewardSpec] | dict[str, Any] | str | None,
         "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or a list, "
         "as in '[math_reward, my.py:style]'.",
     ),
-    "train_dataset": (str, "A data file, a dataset folder, a hub name, or file.py:function that makes the rows."),
+    "train_dataset": (
+        str | None,
+        "A data file, a dataset folder, a hub name, or file.py:function that makes the rows.",
+    ),
     "eval_dataset": (str | None, "Held-out prompts, in the same forms."),
+    "tools": (list[str] | str | None, "Functions that the model may call, each as file.py:function."),
+    "environment_factory": (dict[str, str] | str | None, "Makes each episode's environment: file.py:Class."),
 }
 
 
@@ -78,7 +83,7 @@ def parse(
     parser.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help="A YAML file of these options.")
     for name, (kind, help) in options.items():
         bare = {"nargs": "?", "const": True} if kind is bool or name == "resume_from_checkpoint" else {}
-        metavar = "VALUE" if name in own else type_name(kind).replace(" | ", "|").replace("[str, Any]", "")
+        metavar = "VALUE" if name in own else re.sub(r" |\[.*\]", "", type_name(kind))
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
     try:
         values = (

@@ -25,7 +25,7 @@ class PPOConfig(TrainingConfig):
     critic_learning_rate: float | None = option(
         None, "Rate of a separate critic's trunk; learning_rate if unset.", at_least=0
     )
-    value_head_learning_rate: float = option(3e-4, "Rate of the value head.", at_least=0)
+    value_head_learning_rate: float = option(1e-2, "Rate of the value head.", at_least=0)
     critic_warmup_steps: int = option(0, "First steps, in which only the critic learns.", at_least=0)
     vf_coef: float = option(0.1, "Weight of the value loss.", above=0)
     cliprange_value: float | None = option(0.2, "How far a step may move a value; null for no clipping.", above=0)

@@ -40,9 +40,15 @@ class TrainingConfig(metaclass=Checked):
     # Sampling
     prompts_per_step: int = option(8, "Prompts in each rollout, over all devices.", at_least=1)
     num_generations: int = option(8, "Completions for each prompt.", at_least=1)
-    max_completion_length: int = option(256, "Most tokens after the prompt.", at_least=1)
+    max_completion_length: int = option(256, "Most tokens after the prompt, over all turns.", at_least=1)
     temperature: float = option(1.0, "Used both to sample and to score.", above=0)
     stop_strings: list[str] | None = option(None, "A reply ends with the token that completes one of these.")
+
+    # Tools and environments
+    max_turns: int = option(16, "Most turns that the model takes in an episode.", at_least=1)
+    max_turn_length: int | None = option(None, "Most tokens in one turn; a longer one is cut there.", at_least=1)
+    tool_timeout: float = option(60.0, "Seconds for one call of a tool or environment.", above=0, free_on_resume=True)
+    max_tool_output: int = option(8000, "Characters of a tool's or environment's text to keep.", at_least=1)
 
     # Rewards
     reward_weights: list[float] | None = option(None, "One weight for each reward; 1 if unset.")

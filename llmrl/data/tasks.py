@@ -1,7 +1,7 @@
 """Turns rows into tasks, and says which row is wrong when one is."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,26 +37,27 @@ class TaskReader:
     as_chat: bool = False
     skip_long_prompts: bool = False
     needed_columns: Collection[tuple[str, str]] = ()  # each with who needs it
+    tools_for: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda row: ()
 
     def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
         """A task for each row, but for those skipped as too long."""
         if not rows:
             return []
-        prompts, texts = zip(*(self._render(number, row) for number, row in rows))
+        prompts, texts, offered = zip(*(self._render(number, row) for number, row in rows))
         tasks = [
-            Task(number, prompt, text, ids, {name: value for name, value in row.items() if name != "prompt"})
-            for (number, row), prompt, text, ids in zip(rows, prompts, texts, self.chat.encode(texts))
+            Task(number, prompt, text, ids, {name: value for name, value in row.items() if name != "prompt"}, tools)
+            for (number, row), prompt, text, tools, ids in zip(rows, prompts, texts, offered, self.chat.encode(texts))
         ]
         return [task for task in tasks if self._fits(task)]
 
-    def _render(self, number: int, row: Mapping[str, Any]) -> tuple[Prompt, str]:
+    def _render(self, number: int, row: Mapping[str, Any]) -> tuple[Prompt, str, Sequence[Any]]:
         try:
             if not isinstance(row, Mapping):
                 raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
             for column, user in self.needed_columns:
                 self._column(row, column, f"{user} takes an argument of that name.")
-            prompt = self._prompt(row)
-            return prompt, self.chat.render(prompt)
+            prompt, tools = self._prompt(row), self.tools_for(row)
+            return prompt, self.chat.render(prompt, tools=tools), tools
         except UsageError as error:
             raise UsageError(f"{self.name}, row {number}: {error}") from error
 

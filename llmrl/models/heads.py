@@ -75,12 +75,29 @@ class _LogSoftmaxAt(torch.autograd.Function):
 
 
 class ValueHead(nn.Module):
-    """A linear read-out in fp32, zero at the start."""
+    """A linear read-out in fp32, zero at the start.
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    A few of a language model's features are hundreds of times larger than the rest, and would drown them. So the
+    head reads features standardised by their spread in `sample`, [tokens, width], which also frees its learning
+    rate from the model.
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, sample: Tensor) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(width, device=device))
-        self.bias = nn.Parameter(torch.zeros(1, device=device))
+        std, mean = torch.std_mean(sample.float(), 0)
+        self.register_buffer("centre", mean)
+        self.register_buffer("spread", (std + 0.1 * std.median() + 1e-6) * len(std) ** 0.5)
+        self.weight = nn.Parameter(torch.zeros_like(mean))
+        self.bias = nn.Parameter(mean.new_zeros(1))
+
+    @torch.no_grad()
+    def imitate(self, weight: Tensor) -> None:
+        """From now on gives `hidden @ weight`."""
+        self.weight.copy_(weight.float() * self.spread)
+        self.bias.copy_(weight.float() @ self.centre)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.float() @ self.weight.float() + self.bias.float()
+        return (hidden.float() - self.centre) @ (self.weight.float() / self.spread) + self.bias.float()

@@ -146,3 +146,17 @@ def without_wrapper(model: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise UsageError("Prompt-learning adapters are not supported. Use LoRA or another adapter on the weights.")
     return model.get_base_model()
+
+
+def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) -> None:
+    """Writes a model or, if it has one, just its adapter. Without `original_names`, tensors keep today's names."""
+    if hasattr(model, "get_base_model"):
+        return model.save_pretrained(folder)
+    settings = model.generation_config
+    # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
+    model.generation_config = type(settings)()
+    try:
+        model.save_pretrained(folder, save_original_format=original_names)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")

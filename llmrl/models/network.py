@@ -5,7 +5,7 @@ Copies share every frozen weight, and the user's own model object is never rewir
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -88,12 +88,14 @@ class Network(nn.Module):
             return "tree"
         return "single" if self.traits.length_sensitive else "rows"
 
-    def add_value_head(self) -> ValueHead:
-        with torch.no_grad():
-            batch = torch.zeros(1, 1, dtype=torch.long)
-            tree = Tree(batch[0], batch[0] + 1) if self.batch_shape == "tree" else None
-            width = self._hidden(Batch(batch, tree, batch[0], batch[0])).shape[-1]
-        self.value_head = ValueHead(width, self.device)
+    @torch.no_grad()
+    def add_value_head(self, sample_ids: Sequence[int]) -> ValueHead:
+        """`sample_ids` is any ordinary text, from which the head learns the scale of the features."""
+        ids = torch.tensor(sample_ids[: min(self.traits.context or 256, 256)])
+        places = torch.arange(len(ids))
+        tree = Tree(places, torch.full_like(ids, len(ids))) if self.batch_shape == "tree" else None
+        # The first token's features are unlike any other's.
+        self.value_head = ValueHead(self._hidden(Batch(ids[None], tree, places[1:], ids[1:])))
         return self.value_head
 
     def checkpoint_layers(self) -> None:

@@ -19,6 +19,7 @@ _WARNINGS = {
     "learn brevity rather than the task. Raise max_completion_length unless you intend this.",
     "entropy": "Entropy has collapsed from {first_entropy:.3g} to {entropy:.3g}, so the model has stopped exploring. "
     "Unless the task is solved, lower learning_rate or raise beta or entropy_coef.",
+    "error": "An environment failed, which leaves its episode unscored: {error}",
     "kl": "KL to the starting model has run away, to {kl:.3g} nats a token. Read the completions for signs of reward "
     "hacking, and lower learning_rate or raise beta.",
 }
@@ -31,14 +32,15 @@ class Diagnosis:
         self._first_entropy: float | None = None
         self._said: set[str] = set()
 
-    def observe(self, metrics: Mapping[str, Any], sample: str) -> list[str]:
+    def observe(self, metrics: Mapping[str, Any], sample: str, error: str | None = None) -> list[str]:
         """Warnings that this step brings. Each kind is given once."""
         self._recent.append(metrics)
         self._first_entropy = self._first_entropy or metrics["entropy"]
-        new = [kind for kind, present in self._symptoms().items() if present and kind not in self._said]
+        symptoms = self._symptoms() | {"error": error is not None}
+        new = [kind for kind, present in symptoms.items() if present and kind not in self._said]
         self._said.update(new)
         facts = {**metrics, "patience": _PATIENCE, "sample": sample[:300], "first_entropy": self._first_entropy}
-        return [_WARNINGS[kind].format_map(facts) for kind in new]
+        return [_WARNINGS[kind].format_map(facts | {"error": error}) for kind in new]
 
     def _symptoms(self) -> dict[str, bool]:
         def lasting(holds: Callable[[Mapping[str, Any]], bool]) -> bool:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, get_args
 
-from llmrl.types import Group
+from llmrl.types import Episode, Finish, Group
 
 
 def scored(values: Iterable[float | None]) -> list[float]:
@@ -17,7 +17,8 @@ def is_tied(group: Group) -> bool:
 
 def reward_terms(groups: Sequence[Group]) -> dict[str, float]:
     scores = [score for group in groups for score in group.scores]
-    terms = {name: scored(score.terms.get(name) for score in scores) for name in scores[0].terms}
+    names = dict.fromkeys(name for score in scores for name in score.terms)
+    terms = {name: scored(score.terms.get(name) for score in scores) for name in names}
     return {f"rewards/{name}/mean": fmean(values) for name, values in terms.items() if values}
 
 
@@ -38,6 +39,23 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(episode.truncated for episode in episodes),
         "completions/tokens": sum(lengths),
+        **interaction_metrics(episodes),
+    }
+
+
+def interaction_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    interactions = [episode.interaction for episode in episodes if episode.interaction]
+    if not interactions:
+        return {}
+    calls = sum(each.tool_calls for each in interactions)
+    turns = [sum(message["role"] == "assistant" for message in episode.messages) for episode in episodes]
+    return {
+        "episodes/mean_turns": fmean(turns),
+        **{
+            f"episodes/ended_by_{end}": fmean(episode.finish == end for episode in episodes) for end in get_args(Finish)
+        },
+        "tools/call_frequency": calls / len(episodes),
+        "tools/failure_frequency": sum(each.tool_failures for each in interactions) / max(calls, 1),
     }
 
 
@@ -49,8 +67,9 @@ def group_record(group: Group, advantages: Mapping[int, float]) -> dict[str, Any
             "reward": score.reward,
             "advantage": advantages.get(id(episode)),
             "finish": episode.finish,
+            **({"error": episode.error} if episode.error else {}),
             **({"extras": score.extras} if score.extras else {}),
         }
         for episode, score in zip(group.episodes, group.scores)
     ]
-    return {"row": group.task.row, "prompt": group.task.rendered, "completions": completions}
+    return {"row": group.task.row, "prompt": group.opening.rendered, "completions": completions}

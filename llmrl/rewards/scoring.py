@@ -15,24 +15,7 @@ from llmrl.rewards.loading import Reward
 from llmrl.types import Episode, Score, Task
 
 Row = tuple[Task, Episode]
-
-
-class _Notes:
-    """What rewards log while they score `size` rows."""
-
-    def __init__(self, size: int) -> None:
-        self.metrics: dict[str, list[float]] = defaultdict(list)
-        self.extras: list[dict[str, Any]] = [{} for _ in range(size)]
-
-    def arguments(self, rows: Sequence[int]) -> dict[str, Any]:
-        def log_metric(name: str, value: float) -> None:
-            self.metrics[name].append(float(value))
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for row, value in zip(rows, values, strict=True):
-                self.extras[row][column] = value
-
-        return {"log_metric": log_metric, "log_extra": log_extra}
+ENVIRONMENT_TERM = "environment"
 
 
 def _arguments(rows: Sequence[Row]) -> dict[str, Any]:
@@ -95,58 +78,86 @@ class _Call:
             self.future.cancel()
 
 
+class _Grading:
+    """Starts calls on some of a step's rows, and keeps what they log."""
+
+    def __init__(self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], timeout: float) -> None:
+        self.rows, self._state, self._environments, self._timeout = rows, trainer_state, environments, timeout
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: list[dict[str, Any]] = [{} for _ in rows]
+        self.failed: set[int] = set()
+
+    def start(self, reward: Reward, indices: Sequence[int]) -> _Call:
+        def log_metric(name: str, value: float) -> None:
+            self.metrics[name].append(float(value))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for index, value in zip(indices, values, strict=True):
+                self.extras[index].setdefault(column, value)
+
+        offered = _arguments([self.rows[index] for index in indices])
+        offered |= {"trainer_state": self._state, "log_metric": log_metric, "log_extra": log_extra}
+        if any(environment is not None for environment in self._environments):
+            offered["environments"] = [self._environments[index] for index in indices]
+        arguments = reward.select(offered)
+
+        async def run() -> Any:
+            return await reward.function(**arguments)
+
+        future = in_background(run()) if is_async(reward.function) else None
+        return _Call(reward, arguments, self._timeout, future, time.monotonic())
+
+
 class Scorer:
     def __init__(self, rewards: Sequence[Reward], timeout: float, max_failure_rate: float) -> None:
         self.rewards, self._timeout, self._max_failure_rate = rewards, timeout, max_failure_rate
 
-    def score(self, rows: Sequence[Row], trainer_state: Any) -> tuple[list[Score], dict[str, list[float]]]:
-        """A score for each row, and the metrics that the rewards logged."""
-        notes, everyone = _Notes(len(rows)), range(len(rows))
-        failed: set[int] = set()
-
-        def start(reward: Reward, indices: Sequence[int]) -> _Call:
-            offered = _arguments([rows[index] for index in indices]) | notes.arguments(indices)
-            arguments = reward.select({**offered, "trainer_state": trainer_state})
-
-            async def run() -> Any:
-                return await reward.function(**arguments)
-
-            future = in_background(run()) if is_async(reward.function) else None
-            return _Call(reward, arguments, self._timeout, future, time.monotonic())
-
-        def row_by_row(reward: Reward, error: Exception) -> list[float | None]:
-            allowed = math.floor(self._max_failure_rate * len(rows) + 1e-9)
-            values: list[float | None] = []
-            # With no failure allowed, a retry only serves to name the row, which is not worth more timeouts.
-            for index in everyone if allowed or not isinstance(error, TimeoutError) else ():
-                try:
-                    result = start(reward, [index]).result()
-                except Exception as row_error:
-                    failed.add(index)
-                    if len(failed) > allowed:
-                        raise self._failure(reward, f" on {_place(rows[index])}", row_error) from row_error
-                    result = [None]
-                values += _numbers(reward, result, [rows[index]])
-            if not allowed:
-                raise self._failure(reward, "", error) from error
-            return values
-
-        terms = {}
-        for call in [start(reward, everyone) for reward in self.rewards] if rows else ():
+    def score(
+        self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any] = ()
+    ) -> tuple[list[Score], dict[str, list[float]]]:
+        """A score for each row, and the metrics that the rewards logged. Episodes that failed stay unscored."""
+        grading = _Grading(rows, trainer_state, environments, self._timeout)
+        sound = [index for index, (_, episode) in enumerate(rows) if episode.error is None]
+        terms: list[dict[str, float | None]] = [{} for _ in rows]
+        for call in [grading.start(reward, sound) for reward in self.rewards] if sound else ():
             try:
                 result = call.result()
             except Exception as error:
-                result = row_by_row(call.reward, error)
-            terms[call.reward.name] = _numbers(call.reward, result, rows)
+                result = self._row_by_row(grading, call.reward, sound, error)
+            for index, value in zip(sound, _numbers(call.reward, result, [rows[index] for index in sound])):
+                terms[index][call.reward.name] = value
+        for index in sound:
+            if (interaction := rows[index][1].interaction) and interaction.reward is not None:
+                terms[index][ENVIRONMENT_TERM] = interaction.reward
 
         if self._max_failure_rate:
-            notes.metrics["rewards/failed"] += [float(index in failed) for index in everyone]
+            grading.metrics["rewards/failed"] += [float(index in grading.failed) for index in range(len(rows))]
+        weights = {ENVIRONMENT_TERM: 1.0} | {reward.name: reward.weight for reward in self.rewards}
         scores = []
-        for index in everyone:
-            own = {name: values[index] for name, values in terms.items()}
-            weighted = [reward.weight * term for reward in self.rewards if (term := own[reward.name]) is not None]
-            scores.append(Score(sum(weighted) if weighted and index not in failed else None, own, notes.extras[index]))
-        return scores, dict(notes.metrics)
+        for index, own in enumerate(terms):
+            weighted = [weights[name] * term for name, term in own.items() if term is not None]
+            total = sum(weighted) if weighted and index not in grading.failed else None
+            scores.append(Score(total, own, grading.extras[index]))
+        return scores, dict(grading.metrics)
+
+    def _row_by_row(
+        self, grading: _Grading, reward: Reward, indices: list[int], error: Exception
+    ) -> list[float | None]:
+        allowed = math.floor(self._max_failure_rate * len(indices) + 1e-9)
+        values: list[float | None] = []
+        # With no failure allowed, a retry only serves to name the row, which is not worth more timeouts.
+        for index in indices if allowed or not isinstance(error, TimeoutError) else ():
+            try:
+                result = grading.start(reward, [index]).result()
+            except Exception as row_error:
+                grading.failed.add(index)
+                if len(grading.failed) > allowed:
+                    raise self._failure(reward, f" on {_place(grading.rows[index])}", row_error) from row_error
+                result = [None]
+            values += _numbers(reward, result, [grading.rows[index]])
+        if not self._max_failure_rate or not values:
+            raise self._failure(reward, "", error) from error
+        return values
 
     def _failure(self, reward: Reward, where: str, error: Exception) -> RunError:
         if isinstance(error, TimeoutError):

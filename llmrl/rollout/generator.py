@@ -1,7 +1,6 @@
 """Prompts in, episodes out."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -14,55 +13,11 @@ from llmrl.models.hardware import compute_dtype, default_device, reuse_freed_mem
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, rebuild
 from llmrl.rollout.builtin import BuiltinEngine
-from llmrl.rollout.engine import Engine, Reply, Request, Sampling
+from llmrl.rollout.engine import Engine
 from llmrl.rollout.plain import PlainEngine
+from llmrl.rollout.sampler import Sampler
 from llmrl.seeds import derive_seed
-from llmrl.types import Episode, Prompt, Task
-
-
-class Sampler:
-    """Drives an engine until every episode has ended."""
-
-    def __init__(self, engine: Engine, chat: ChatFormat, stop_ids: frozenset[int]) -> None:
-        self.engine, self._chat, self._stop_ids = engine, chat, stop_ids
-
-    def sample(
-        self,
-        tasks: Sequence[Task],
-        seeds: Sequence[int],
-        *,
-        num_generations: int,
-        max_completion_length: int,
-        temperature: float,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        stop_strings: Sequence[str] | None = None,
-    ) -> list[list[Episode]]:
-        """A group of episodes for each task, drawn with that task's seed."""
-        decode = self._chat.tokenizer.decode
-        sampling = Sampling(temperature, top_k, top_p, self._stop_ids, tuple(stop_strings or ()), decode)
-        episodes: dict[int, Episode] = {}
-        with closing(self.engine.start(sampling)) as rollout:
-            for key in range(len(tasks) * num_generations):
-                group, sample = divmod(key, num_generations)
-                ids, seed = tasks[group].prompt_ids, derive_seed(seeds[group], sample)
-                rollout.submit(Request(key, ids, max_completion_length, seed, len(ids) + max_completion_length))
-            while rollout.busy:
-                for reply in rollout.step():
-                    rollout.release(reply.key)
-                    episodes[reply.key] = self._episode(tasks[reply.key // num_generations], reply)
-        return [
-            [episodes[group * num_generations + sample] for sample in range(num_generations)]
-            for group in range(len(tasks))
-        ]
-
-    def _episode(self, task: Task, reply: Reply) -> Episode:
-        spoken = reply.ids[:-1] if reply.ids[-1] in self._stop_ids else reply.ids
-        text = self._chat.decode(spoken, after=task.prompt_ids if isinstance(task.prompt, str) else ())
-        message = {"role": "assistant", "content": text}
-        return Episode(
-            task.prompt_ids, reply.ids, tuple(range(len(reply.ids))), reply.logprobs, [message], reply.finish
-        )
+from llmrl.types import Episode, Prompt
 
 
 def local_engine(policy: Network, max_cache_tokens: int | None, device: torch.device) -> Engine:
@@ -85,16 +40,21 @@ class RolloutGenerator:
         max_cache_tokens: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         model_init_kwargs: Mapping[str, Any] | None = None,
+        max_length: int | None = None,
     ) -> None:
+        """`max_length`, the longest sequence to come, lets a model with longrope take the packed path."""
         source = ModelSource(model, model_init_kwargs)
         self._chat = ChatFormat(source.tokenizer(processing_class), chat_template_kwargs)
         device = default_device()
         dtype = compute_dtype(precision, device)
         reuse_freed_memory(device)
         self.model = source.load(dtype, device)
-        self._network = Network.of(without_wrapper(self.model), dtype)
+        self._network = Network.of(without_wrapper(self.model), dtype, max_length)
         self.sampler = Sampler(
-            local_engine(self._network, max_cache_tokens, device), self._chat, self._chat.stop_ids(self.model)
+            local_engine(self._network, max_cache_tokens, device),
+            self._chat,
+            self._chat.stop_ids(self.model),
+            self._network.traits.context,
         )
 
     def sync_weights(self) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from llmrl.config import TrainingConfig
 from llmrl.errors import UsageError
-from llmrl.models.loading import without_wrapper
+from llmrl.models.loading import save_pretrained
 from llmrl.reporting.folder import whole_or_nothing
 from llmrl.trainers.ranks import Ranks
 from llmrl.trainers.weights import ReplicatedWeights
@@ -58,29 +58,22 @@ class Store:
         config: TrainingConfig,
         identity: Mapping[str, str],
         ranks: Ranks,
+        buffers: Mapping[str, Tensor],
     ) -> None:
-        """`identity` holds fingerprints of the inputs that a resumed run must share, by their names."""
+        """`identity` holds fingerprints of the inputs that a resumed run must share; `buffers` are the value head's."""
         self._model, self._tokenizer, self._weights, self._optimizer = model, tokenizer, weights, optimizer
         self._config, self._identity, self._ranks = config, dict(identity), ranks
-        self._critic = {
+        self._critic: dict[str, Any] = {
             name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")
         }
+        self._critic |= buffers
 
     def _whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         gathered = ((name, self._weights.whole(tensor.detach())) for name, tensor in tensors.items())
         return {name: tensor.cpu().contiguous() for name, tensor in gathered if self._ranks.is_main}
 
-    def _write_model(self, folder: Path, critic: dict[str, Tensor], **arguments: Any) -> None:
-        inner = without_wrapper(self._model)
-        settings = inner.generation_config
-        # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
-        inner.generation_config = type(settings)()
-        try:
-            self._model.save_pretrained(folder, **({} if inner is not self._model else arguments))
-        finally:
-            inner.generation_config = settings
-        if inner is self._model:
-            settings.to_json_file(folder / "generation_config.json")
+    def _write_model(self, folder: Path, critic: dict[str, Tensor], *, original_names: bool = True) -> None:
+        save_pretrained(self._model, folder, original_names=original_names)
         self._tokenizer.save_pretrained(folder)
         if critic:
             save_file(critic, folder / _CRITIC)
@@ -117,7 +110,7 @@ class Store:
 
         def write() -> None:
             with whole_or_nothing(path) as folder:
-                self._write_model(folder, critic, save_original_format=False)
+                self._write_model(folder, critic, original_names=False)
                 save_file(moments, folder / _OPTIMIZER)
                 (folder / _STATE).write_text(json.dumps(state, indent=1, default=str))
 

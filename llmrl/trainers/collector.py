@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from llmrl.config import TrainingConfig
+from llmrl.envs.world import World
 from llmrl.rewards.scoring import Scorer
-from llmrl.rollout.generator import Sampler
+from llmrl.rollout.sampler import Sampler
 from llmrl.seeds import derive_seed
 from llmrl.trainers.ranks import Ranks
 from llmrl.trainers.weights import ReplicatedWeights
@@ -51,6 +52,7 @@ def seeded_globals(seed: int) -> Iterator[None]:
 class Collector:
     sampler: Sampler
     scorer: Scorer
+    world: World | None
     config: TrainingConfig
     ranks: Ranks
     trainer_state: Any
@@ -82,16 +84,22 @@ class Collector:
             "top_k": config.eval_top_k if evaluating else 0,
             "top_p": config.eval_top_p if evaluating else 1.0,
             "stop_strings": config.stop_strings,
+            "max_turns": config.max_turns,
+            "max_turn_length": config.max_turn_length,
         }
         own_tasks = self.ranks.share(tasks)
         seeds = [derive_seed(seed, index) for index in self.ranks.share(range(len(tasks)))]
 
         def work() -> tuple[list[tuple[tuple[Episode, ...], tuple[Score, ...]]], dict[str, list[float]]]:
-            with stopwatch.timing("rollout"):
-                sampled = self.sampler.sample(own_tasks, seeds, **settings)
-            with stopwatch.timing("reward"):
-                rows = [(task, episode) for task, episodes in zip(own_tasks, sampled) for episode in episodes]
-                scores, logged = self.scorer.score(rows, self.trainer_state)
+            count = len(own_tasks) * settings["num_generations"]
+            # Environments stay open until the rewards have looked at them.
+            with self.world.scenes(count) if self.world else nullcontext(None) as scenes:
+                with stopwatch.timing("rollout"):
+                    sampled = self.sampler.sample(own_tasks, seeds, scenes=scenes, **settings)
+                with stopwatch.timing("reward"):
+                    rows = [(e.opening(task), e) for task, episodes in zip(own_tasks, sampled) for e in episodes]
+                    environments = [scene.environment for scene in scenes or ()]
+                    scores, logged = self.scorer.score(rows, self.trainer_state, environments)
             remaining = iter(scores)
             return [(tuple(episodes), tuple(next(remaining) for _ in episodes)) for episodes in sampled], logged
 

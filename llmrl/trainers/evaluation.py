@@ -9,7 +9,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from llmrl.reporting.metrics import reward_terms, scored
+from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
 from llmrl.seeds import derive_seed
 from llmrl.trainers.collector import Collector, Stopwatch
 from llmrl.types import Episode, Group, Score, Task
@@ -91,7 +91,7 @@ class Evaluation:
             metrics |= _estimate("reward_change", changes, bounded=False)
         episodes = [episode for group in self.groups for episode in group.episodes]
         metrics |= {outcome: sum(each[outcome] for each in outcomes) / len(episodes) for outcome in OUTCOMES}
-        metrics |= reward_terms(self.groups)
+        metrics |= reward_terms(self.groups) | interaction_metrics(episodes)
         metrics |= {"prompts": len(self.groups), "completions/mean_length": fmean(e.num_actions for e in episodes)}
         return {f"eval_{name}": value for name, value in (self.logged | metrics).items()}
 
@@ -106,14 +106,16 @@ class Evaluation:
         yield f"{title}, on {len(self.groups)} held-out prompts: reward {estimate('reward', '.3f')}"
         if baseline is not None:
             yield f"  change on the same prompts: {estimate('reward_change', '+.3f')}"
-        verdicts = {next(iter(score.terms.values())) for group in self.groups for score in group.scores}
-        graded = len(verdicts - {None}) <= 2 or bool(metrics["eval_correct"])
+        # Right and wrong mean little for a reward that comes in fine shades.
+        verdicts = {next(iter(score.terms.values()), None) for group in self.groups for score in group.scores}
+        graded = all(verdict is None or verdict.is_integer() for verdict in verdicts)
         shown = OUTCOMES if graded else ("truncated", "unscored")
         yield "  " + ", ".join(f"{name} {metrics[f'eval_{name}']:.1%}" for name in shown)
         if (size := len(self.groups[0].episodes)) > 1 and graded:
             yield f"  pass@1 {estimate('pass@1', '.1%')}, pass@{size} {estimate(f'pass@{size}', '.1%')}"
         for group in self.groups[:samples]:
-            prompt, episode, score = group.task.prompt, group.episodes[0], group.scores[0]
+            prompt, episode, score = group.opening.prompt, group.episodes[0], group.scores[0]
             question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+            replies = " -> ".join(repr(str(turn["content"])[:200]) for turn in episode.messages[:7])
             label = self.outcome(episode, score) if graded or score.reward is None else f"{score.reward:.3g}"
-            yield f"  {question[-100:]!r} -> {episode.text[:200]!r} [{label}]"
+            yield f"  {question[-100:]!r} -> {replies} [{label}]"

@@ -1,5 +1,6 @@
 """Everything about a run that can be opened and checked before any weights load."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from llmrl.config import TrainingConfig
 from llmrl.data.schedule import Schedule, read_tasks
 from llmrl.data.sources import open_dataset
 from llmrl.data.tasks import TaskReader, template_fields
+from llmrl.envs.world import World
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.traits import context_length
@@ -17,14 +19,30 @@ from llmrl.types import Task
 
 
 class Inputs:
-    def __init__(self, model: Any, reward_funcs: Any, config: TrainingConfig, processing_class: Any = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: TrainingConfig,
+        reward_funcs: Any,
+        processing_class: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
         if model is None:
             raise UsageError("No model was given. Set model to a hub name or a folder.")
         self._config = config
         self.source = ModelSource(model, config.model_init_kwargs)
         self.chat = ChatFormat(self.source.tokenizer(processing_class), config.chat_template_kwargs)
         self.rewards = load_rewards(reward_funcs, config.reward_weights)
-        if not self.rewards:
+        self.world = None
+        if tools or environment_factory:
+            self.world = World(
+                tools, environment_factory, timeout=config.tool_timeout, max_output=config.max_tool_output
+            )
+            if self.world.has_tools:
+                self.chat.tool_parser  # noqa: B018 - fails now if the template is of no use
+        self._has_environment = environment_factory is not None
+        if not self.rewards and not (self.world and self.world.gives_rewards):
             raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")
         self.scorer = Scorer(self.rewards, config.reward_timeout, config.max_reward_failure_rate)
 
@@ -59,12 +77,15 @@ class Inputs:
             prompt_column=config.prompt_column,
             prompt_template=config.prompt_template,
             system_prompt=config.system_prompt,
-            as_chat=config.as_chat,
+            as_chat=config.as_chat or self.world is not None,
             skip_long_prompts=config.skip_long_prompts,
             needed_columns=[(name, f"The reward {user}") for name, required, user in columns if required],
+            tools_for=self.world.schemas if self.world else lambda row: (),
         )
 
     def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule:
+        if train_dataset is None and self._has_environment:
+            train_dataset, hold_out = self._blank_rows, False
         if train_dataset is None:
             raise UsageError("No train_dataset was given. Set it to a file, a hub name or a list of rows.")
         config = self._config
@@ -74,6 +95,16 @@ class Inputs:
             reader = replace(reader, max_completion_length=max(config.max_completion_length, self.eval_length))
         return Schedule(rows, reader, seed=config.seed, shuffle=config.shuffle_dataset, holdout=holdout)
 
-    def eval_tasks(self, eval_dataset: Any) -> list[Task]:
+    def _blank_rows(self) -> Iterator[dict[str, Any]]:
+        """For an environment whose reset writes the whole prompt."""
+        for _ in range(self._config.eval_size or 1):
+            yield {self._config.prompt_column: [{"role": "user", "content": ""}]}
+
+    def eval_tasks(self, eval_dataset: Any, schedule: Schedule | None = None) -> list[Task]:
+        """Those of `eval_dataset` or, without one, the rows that `schedule` holds out."""
+        if eval_dataset is None:
+            if schedule is None or schedule.held_out or not (self._has_environment and self._config.eval_size):
+                return schedule.held_out if schedule else []
+            eval_dataset = self._blank_rows
         rows, reader = self._open(eval_dataset, "eval_dataset", self._config.dataset_test_split, False)
         return read_tasks(rows, replace(reader, max_completion_length=self.eval_length), self._config.eval_size)

@@ -133,7 +133,8 @@ class Loop:
         self._folder.append("completions", {"step": step, **group_record(group, advantages)})
         self._trackers.log(metrics, step)
         self._display.step(metrics, self._state.max_steps)
-        for warning in self._diagnosis.observe(metrics, group.episodes[0].text):
+        errors = (episode.error for each in experience.groups for episode in each.episodes)
+        for warning in self._diagnosis.observe(metrics, group.episodes[0].text, next(filter(None, errors), None)):
             self._display.warn(warning)
 
     def _evaluate(self) -> None:

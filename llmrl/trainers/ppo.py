@@ -13,6 +13,13 @@ from llmrl.trainers.estimator import Estimator, episode_ends
 from llmrl.trainers.trainer import Trainer
 from llmrl.types import Group, Target
 
+_SAMPLE_TEXT = (
+    "The ferry left at 7:45, late as usual, and nobody seemed to mind. Is it far? About 32 miles, she said; we "
+    "should be there by noon. I thought the trip was wonderful, though the coffee was awful.\n\nTo find the total, "
+    "first add 19 and 26, then divide by 5. So the answer is 9.\n\ndef area(width, height):\n    return width * height"
+    "\n\nSorry, I cannot help with that. Here are three things that you could try instead: rest, water and a walk."
+)
+
 
 class CriticEstimator(Estimator):
     config: PPOConfig
@@ -51,14 +58,18 @@ class PPOTrainer(Trainer):
     estimator_class = CriticEstimator
     args: PPOConfig
 
+    @property
+    def _sample_ids(self) -> list[int]:
+        return self.processing_class(_SAMPLE_TEXT, verbose=False)["input_ids"]
+
     def _add_critic(self, policy: Network, max_length: int) -> Network | None:
         if self.args.critic == "shared":
-            policy.add_value_head()
+            policy.add_value_head(self._sample_ids)
             return None
         if self.args.critic_model is not None:
             return self._critic_from_reward_model(ModelSource(self.args.critic_model), policy, max_length)
         critic = policy.fork("critic")
-        critic.add_value_head()
+        critic.add_value_head(self._sample_ids)
         return critic
 
     def _critic_from_reward_model(self, source: ModelSource, policy: Network, max_length: int) -> Network:
@@ -72,5 +83,5 @@ class PPOTrainer(Trainer):
         critic = Network.of(classifier.base_model.requires_grad_(), policy.dtype, max_length)
         if critic.batch_shape != policy.batch_shape:
             raise UsageError("critic_model and the policy must both take the packed path, or both the plain one.")
-        critic.add_value_head().weight.data.copy_(head.weight[0])
+        critic.add_value_head(self._sample_ids).imitate(head.weight[0])
         return critic

@@ -119,5 +119,6 @@ class ShardedWeights(ReplicatedWeights):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def part(self, tensor: Tensor, master: nn.Parameter) -> Tensor:
-        assert isinstance(master, DTensor)
+        if not isinstance(master, DTensor):
+            return super().part(tensor, master)
         return distribute_tensor(tensor.to(self._ranks.device), self._mesh, master.placements, src_data_rank=None)

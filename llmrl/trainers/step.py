@@ -6,6 +6,7 @@ from typing import Any
 
 from llmrl.config import GRPOConfig, TrainingConfig
 from llmrl.data.schedule import Schedule
+from llmrl.errors import RunError
 from llmrl.reporting.metrics import is_tied, rollout_metrics
 from llmrl.seeds import derive_seed
 from llmrl.trainers.checkpoint import Position
@@ -55,6 +56,9 @@ class Stepper:
             kept += [group for group in groups if not (resamples and is_tied(group))]
             if len(kept) >= config.prompts_per_step:
                 break
+        errors = [episode.error for group in sampled for episode in group.episodes]
+        if position.step == 0 and all(errors):
+            raise RunError(f"Every episode of the first step failed in its environment, as with {errors[0]}.")
         with stopwatch.timing("targets"):
             targets, estimates = self.estimator.targets(kept[: config.prompts_per_step], position.beta)
         metrics = {**rollout_metrics(sampled), "completions/trained": len(targets), **estimates}

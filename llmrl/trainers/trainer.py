@@ -17,7 +17,8 @@ from llmrl.models.network import Network, Networks
 from llmrl.references import describe
 from llmrl.reporting.display import Display
 from llmrl.reporting.trackers import Trackers
-from llmrl.rollout.generator import Sampler, local_engine
+from llmrl.rollout.generator import local_engine
+from llmrl.rollout.sampler import Sampler
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.trainers.checkpoint import Store, fingerprint
 from llmrl.trainers.collector import Collector
@@ -38,7 +39,9 @@ def _recorded(given: Any) -> Any:
     """An argument as config.yaml holds it."""
     if isinstance(given, list | tuple):
         return [_recorded(each) for each in given]
-    return given if isinstance(given, str | Path | dict | None) else describe(given)
+    if isinstance(given, dict):
+        return {name: _recorded(each) for name, each in given.items()}
+    return given if isinstance(given, str | Path | int | float | None) else describe(given)
 
 
 class Trainer:
@@ -52,6 +55,8 @@ class Trainer:
         processing_class: The tokenizer; the model's own if unset.
         peft_config: An adapter to add, in place of the one that `use_peft` describes.
         callbacks: transformers' `TrainerCallback`s.
+        tools: Typed functions with docstrings, which the model may call.
+        environment_factory: Makes an environment for each episode.
     """
 
     config_class: ClassVar[type[TrainingConfig]]
@@ -67,13 +72,15 @@ class Trainer:
         processing_class: Any = None,
         peft_config: Any = None,
         callbacks: list[Any] | None = None,
+        tools: list[Any] | None = None,
+        environment_factory: Any = None,
     ) -> None:
         args = self.config_class() if args is None else args
         if not isinstance(args, self.config_class):
             raise UsageError(f"{type(self).__name__} takes llmrl.{self.config_class.__name__}, not {type(args)}.")
         self.ranks = ranks = Ranks.join()
         self._trackers = Trackers(args.report_to)
-        self._inputs = inputs = Inputs(model, reward_funcs, args, processing_class)
+        self._inputs = inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory)
         self.processing_class = inputs.chat.tokenizer
         if args.learning_rate is None:
             adapter = wants_adapter(inputs.source, args, peft_config)
@@ -81,7 +88,7 @@ class Trainer:
         self.args = args
         self.schedule = inputs.schedule(train_dataset, hold_out=eval_dataset is None)
         self.survey = self.schedule.survey()
-        self.eval_tasks = self.schedule.held_out if eval_dataset is None else inputs.eval_tasks(eval_dataset)
+        self.eval_tasks = inputs.eval_tasks(eval_dataset, self.schedule)
         if not self.eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
         self.state = TrainerState(
@@ -92,6 +99,8 @@ class Trainer:
         self._arguments = {
             "model": inputs.source.name,
             "reward_funcs": _recorded(reward_funcs),
+            "tools": _recorded(tools),
+            "environment_factory": _recorded(environment_factory),
             **{
                 name: "<rows, passed in Python>" if isinstance(rows, list | tuple) else _recorded(rows)
                 for name, rows in (("train_dataset", train_dataset), ("eval_dataset", eval_dataset))
@@ -133,16 +142,21 @@ class Trainer:
                 network.checkpoint_layers()
 
         self.weights = (ShardedWeights if ranks.shards else ReplicatedWeights)(ranks, self.model, self.networks)
-        passes = Passes(policy, args, ranks)
+        self.passes = passes = Passes(policy, args, ranks)
         self.learner = Learner(self.networks.trained, self.weights, passes, args, ranks)
         optimizer = self.learner.optimizer
-        self._store = Store(self.model, self.processing_class, self.weights, optimizer, args, identity, ranks)
+        buffers = {
+            name: buffer
+            for name, buffer in torch.nn.ModuleDict(self.networks.trained).named_buffers()
+            if ".value_head." in name
+        }
+        self._store = Store(self.model, self.processing_class, self.weights, optimizer, args, identity, ranks, buffers)
         if engine is None:
             from llmrl.trainers.serving import served_engine
 
             engine = served_engine(args, ranks, self.model, self._store, passes, policy)
-        sampler = Sampler(engine, inputs.chat, inputs.chat.stop_ids(self.model))
-        self.collector = Collector(sampler, inputs.scorer, args, ranks, self.state, self.weights)
+        sampler = Sampler(engine, inputs.chat, inputs.chat.stop_ids(self.model), policy.traits.context)
+        self.collector = Collector(sampler, inputs.scorer, inputs.world, args, ranks, self.state, self.weights)
         self.estimator = self.estimator_class(args, self.networks, passes)
         self.stepper = Stepper(self.schedule, self.collector, self.estimator, self.learner, args)
 

@@ -1,0 +1,33 @@
+"""llmrl check"""
+
+from typing import Any
+
+import llmrl
+from llmrl.cli.arguments import config_class_for, parse
+from llmrl.cli.training import quiet_loading
+from llmrl.config import PPOConfig
+
+_DESCRIPTION = (
+    "Try one step of a run, write nothing, and exit with 1 if the run cannot learn. "
+    "The run is taken for PPO if one of PPO's own options, such as critic, is set."
+)
+_EXTRA: dict[str, Any] = {
+    "all_rows": (bool, "Check the length of every row, not only of the first 10,000."),
+    "resume_from_checkpoint": (bool | str, "Ignored, so that a run's own file can be checked."),
+}
+
+
+def main(argv: list[str]) -> int:
+    given, config = parse("check", _DESCRIPTION, config_class_for(argv), _EXTRA, argv)
+    all_rows, _ = given.pop("all_rows"), given.pop("resume_from_checkpoint")
+    quiet_loading()
+    from llmrl.reporting.display import Display
+    from llmrl.trainers.preflight import preflight
+
+    trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)
+    display, failed = Display(enabled=trainer.ranks.is_main), False
+    for finding in preflight(trainer, all_rows=bool(all_rows)):
+        display.say(f"{finding.level:5} {finding.text}", style={"warn": "yellow", "FAIL": "red"}.get(finding.level))
+        failed |= finding.level == "FAIL"
+    display.say("This run cannot learn as it is." if failed else "This run can learn.")
+    return int(failed)

@@ -1,0 +1,24 @@
+"""llmrl export"""
+
+import argparse
+from pathlib import Path
+
+from llmrl.cli.training import quiet_loading
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="llmrl export",
+        description="Write a model that needs nothing but transformers, with any adapter merged in.",
+    )
+    parser.add_argument("source", type=Path, help="a run's folder, or a model or checkpoint in it")
+    parser.add_argument("destination", type=Path, help="a new folder")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 rounds away small updates"
+    )
+    options = parser.parse_args(argv)
+    quiet_loading()
+    from llmrl.trainers.export import export
+
+    change = export(options.source, options.destination, options.dtype)
+    print(f"Wrote {options.destination}. Reloaded, its log-probabilities differ by {change:.1g} on average.")

@@ -1,0 +1,186 @@
+"""A run's tools and environments, checked once and then cast afresh for each episode."""
+
+import inspect
+import logging
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from llmrl.calls import declared_arguments, finish
+from llmrl.envs.feedback import Feedback
+from llmrl.envs.worker import Pending, Worker
+from llmrl.errors import UsageError
+from llmrl.references import resolve
+from llmrl.types import Message
+
+logger = logging.getLogger("llmrl")
+
+T = TypeVar("T")
+# A procedure that yields each call that it is waiting for, and goes on once that is done or overdue.
+Waiting = Generator[Pending, Any, T]
+
+HOOKS = ("reset", "on_reply", "get_reward", "close")
+
+
+def _tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
+    # Listed on the class, so that no property is evaluated.
+    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+    return {name: getattr(environment, name) for name in names if not name.startswith("_") and name not in HOOKS}
+
+
+def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(tool)
+    except Exception as error:
+        raise UsageError(
+            f"Cannot describe the tool {getattr(tool, '__name__', tool)} to the model: {error}. A tool needs type "
+            "hints and a docstring with an Args section; a method that is no tool needs a leading underscore."
+        ) from error
+
+
+def _resolved(given: Any) -> Any:
+    target = resolve(given) if isinstance(given, str) else given
+    if not callable(target):
+        raise UsageError(f"A tool or environment_factory must be a function or a class, not {target!r}.")
+    return target
+
+
+class World:
+    """`environment_factory` may be a dict, from which each row's `environment` column chooses."""
+
+    def __init__(self, tools: Any, environment_factory: Any, *, timeout: float, max_output: int) -> None:
+        listed = tools if isinstance(tools, list | tuple) else [tools] if tools else []
+        self.tools = {tool.__name__: tool for tool in map(_resolved, listed)}
+        if len(self.tools) < len(listed):
+            raise UsageError("Two tools have the same name.")
+        self.timeout, self.max_output = timeout, max_output
+        named = environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
+        self.factories = {name: factory and _resolved(factory) for name, factory in named.items()}
+        self.gives_rewards = False
+        self._schemas = {name: self._inspect(factory) for name, factory in self.factories.items()}
+
+    def _inspect(self, factory: Callable[[], Any] | None) -> list[dict[str, Any]]:
+        if factory is None:
+            return [_schema(tool) for tool in self.tools.values()]
+        environment = factory()
+        try:
+            if not callable(getattr(environment, "reset", None)):
+                raise UsageError(f"The environment {type(environment).__name__} needs a reset method.")
+            methods = _tool_methods(environment)
+            if shared := methods.keys() & self.tools.keys():
+                raise UsageError(f"{min(shared)} is both a tool and a method of the environment.")
+            self.gives_rewards |= bool(methods) or any(
+                hasattr(environment, hook) for hook in ("on_reply", "get_reward")
+            )
+            return [_schema(tool) for tool in (self.tools | methods).values()]
+        finally:
+            try:
+                finish(getattr(environment, "close", bool), self.timeout)
+            except Exception as error:  # It was never reset, which its close may take for granted.
+                logger.debug("Closing an unused environment failed: %r", error)
+
+    @property
+    def has_tools(self) -> bool:
+        return any(self._schemas.values())
+
+    def kind(self, row: Mapping[str, Any]) -> Any:
+        kind = None if None in self.factories else row.get("environment")
+        if kind not in self.factories:
+            raise UsageError(f"The environment column must be one of {', '.join(self.factories)}, not {kind!r}.")
+        return kind
+
+    def schemas(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return self._schemas[self.kind(row)]
+
+    @contextmanager
+    def scenes(self, count: int) -> Iterator[list["Scene"]]:
+        """One for each episode. All are closed on the way out, whatever happened."""
+        scenes = [Scene(self) for _ in range(count)]
+        try:
+            yield scenes
+        finally:
+            closing = [(scene, pending) for scene in scenes if (pending := scene.start_closing())]
+            for scene, pending in closing:
+                wait([pending.future], max(pending.deadline - time.monotonic(), 0))
+                try:
+                    scene.worker.result(pending)
+                except Exception as error:
+                    logger.warning("An environment's close failed: %r", error)
+            for scene in scenes:
+                scene.worker.stop()
+
+
+class Scene:
+    """One episode's side of the world."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._tools = world.tools
+        self.worker = Worker(world.timeout)
+        self.environment: Any = None
+        self.tool_calls = self.tool_failures = 0
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Waiting[Any]:
+        pending = self.worker.start(function, *arguments, **keywords)
+        yield pending
+        return self.worker.result(pending)
+
+    def open(self, row: Mapping[str, Any], seed: int) -> Waiting[str | None]:
+        """Makes and resets the environment, and returns what it adds to the prompt."""
+        kind = self._world.kind(row)
+        if (factory := self._world.factories[kind]) is None:
+            return None
+        yield from self._call(lambda: setattr(self, "environment", factory()))
+        self._tools = self._tools | _tool_methods(self.environment)
+        named, takes_any = declared_arguments(self.environment.reset)
+        offered = {"seed": seed % 2**31, **row} if "seed" in named else dict(row)
+        if kind is not None:
+            del offered["environment"]
+        arguments = {name: value for name, value in offered.items() if takes_any or name in named}
+        observation = yield from self._call(self.environment.reset, **arguments)
+        if not isinstance(observation, str | None):
+            raise TypeError(f"reset must return text or None, not {type(observation).__name__}")
+        return observation
+
+    def answer(self, reply: Message) -> Waiting[tuple[list[Message], list[Feedback]]]:
+        """The messages that follow the model's turn, and the feedback that was given on it."""
+        messages, results = [], []
+        for call in reply.get("tool_calls") or ():
+            results.append((yield from self._use_tool(call["function"])))
+            messages.append({"role": "tool", "name": str(call["function"]["name"]), "content": self._text(results[-1])})
+        if not results and hasattr(self.environment, "on_reply"):
+            result = yield from self._call(self.environment.on_reply, reply["content"])
+            if result is not None:
+                results.append(result)
+                messages.append({"role": "user", "content": self._text(result)})
+        return messages, [result for result in results if isinstance(result, Feedback)]
+
+    def _use_tool(self, call: Mapping[str, Any]) -> Waiting[Any]:
+        self.tool_calls += 1
+        try:
+            if call["name"] not in self._tools:
+                raise LookupError(f"there is no tool {call['name']!r}, only {', '.join(self._tools)}")
+            return (yield from self._call(self._tools[call["name"]], **call["arguments"]))
+        except Exception as error:
+            self.tool_failures += 1
+            return f"{type(error).__name__}: {error}"
+
+    def _text(self, result: Any) -> str:
+        text, limit = str(result.content if isinstance(result, Feedback) else result), self._world.max_output
+        if len(text) > limit:
+            text = f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"
+        # A lone surrogate, as from a file name, would make the tokenizer raise.
+        return text.encode(errors="replace").decode()
+
+    def final_reward(self) -> Waiting[float | None]:
+        if not hasattr(self.environment, "get_reward"):
+            return None
+        reward = yield from self._call(self.environment.get_reward)
+        return None if reward is None else Feedback(reward=float(reward)).reward
+
+    def start_closing(self) -> Pending | None:
+        return self.worker.start(self.environment.close) if hasattr(self.environment, "close") else None

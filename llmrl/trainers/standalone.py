@@ -1,0 +1,37 @@
+"""Evaluates a model without building anything that only training needs."""
+
+from typing import Any
+
+from transformers import TrainerState
+
+from llmrl.config import TrainingConfig
+from llmrl.errors import UsageError
+from llmrl.rollout.generator import RolloutGenerator
+from llmrl.trainers.collector import Collector
+from llmrl.trainers.evaluation import Evaluation
+from llmrl.trainers.inputs import Inputs
+from llmrl.trainers.ranks import Ranks
+
+
+def evaluate_model(
+    model: Any, config: TrainingConfig, train_dataset: Any = None, eval_dataset: Any = None, **arguments: Any
+) -> Evaluation:
+    """On `eval_dataset` or, without one, on the rows that a run with this config holds out."""
+    ranks = Ranks.join()
+    inputs = Inputs(model, config, **arguments)
+    if eval_dataset is None and not config.eval_size:
+        raise UsageError("There is nothing to evaluate on. Give eval_dataset, or train_dataset and eval_size.")
+    schedule = inputs.schedule(train_dataset, hold_out=True) if eval_dataset is None else None
+    tasks = inputs.eval_tasks(eval_dataset, schedule)
+    generator = RolloutGenerator(
+        model,
+        inputs.chat.tokenizer,
+        precision=config.precision,
+        max_cache_tokens=config.max_cache_tokens,
+        chat_template_kwargs=config.chat_template_kwargs,
+        model_init_kwargs=config.model_init_kwargs,
+        max_length=max(len(task.prompt_ids) for task in tasks) + inputs.eval_length,
+    )
+    return Evaluation.run(
+        Collector(generator.sampler, inputs.scorer, inputs.world, config, ranks, TrainerState()), tasks
+    )

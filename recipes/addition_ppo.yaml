@@ -1,0 +1,10 @@
+# The quickstart task under PPO, at its defaults.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+train_dataset: recipes/addition.py:questions
+reward_funcs: recipes/addition.py:correct
+system_prompt: Answer briefly.
+eval_size: 200
+max_completion_length: 32
+max_steps: 50
+critic: shared
+output_dir: runs/addition_ppo

@@ -1,0 +1,95 @@
+"""TRL's side of a benchmark: run_trl.py WORKLOAD STEPS (MICRO_BATCH | defaults)
+
+With a micro-batch size it runs at its fastest: bf16 weights and no gradient checkpointing.
+"""
+
+import sys
+import tempfile
+
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, Meter, reward_model, rows, varied_reward
+
+
+def shared_settings(workload, micro_batch, folder):
+    size = micro_batch or 8
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "temperature": 1.0,
+        "per_device_train_batch_size": size,
+        "gradient_accumulation_steps": workload.prompts * workload.generations // size,
+        "save_strategy": "no",
+        "report_to": "none",
+        **({"gradient_checkpointing": False, "bf16": False} if micro_batch else {}),
+    }
+
+
+def grpo(workload, steps, settings, dtype, meter):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completion_ids, **kwargs):
+        meter.tokens += sum(map(len, completion_ids))
+        return varied_reward(completion_ids)
+
+    config = GRPOConfig(
+        max_steps=steps,
+        shuffle_dataset=False,
+        num_generations=workload.generations,
+        max_completion_length=workload.max_tokens,
+        beta=workload.beta,
+        model_init_kwargs={"dtype": dtype},
+        **settings,
+    )
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if workload.lora else None
+    return GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(workload, steps)), peft_config=lora)
+
+
+def ppo(workload, steps, settings, dtype, meter):
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+
+    truncate = ppo_trainer.truncate_response
+
+    def truncate_and_count(stop_id, pad_id, responses):
+        stops = (responses == stop_id).int()
+        meter.tokens += int((stops.cumsum(1) - stops == 0).sum())
+        return truncate(stop_id, pad_id, responses)
+
+    ppo_trainer.truncate_response = truncate_and_count
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
+    prompts = [
+        tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in rows(workload, steps)
+    ]
+    dataset = Dataset.from_dict({"input_ids": [prompt["input_ids"] for prompt in prompts]})
+    config = PPOConfig(
+        total_episodes=workload.prompts * steps,
+        response_length=workload.max_tokens,
+        num_ppo_epochs=workload.epochs,
+        kl_coef=workload.beta,
+        stop_token="eos",
+        num_sample_generations=0,
+        # TRL steps the optimizer after each minibatch's micro-batches, so this is one update an epoch.
+        num_mini_batches=1,
+        **settings,
+    )
+    policy, reference = (AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype) for _ in range(2))
+    return PPOTrainer(
+        config, tokenizer, policy, reference, reward_model(dtype), dataset, reward_model(dtype), None, dataset
+    )
+
+
+if __name__ == "__main__":
+    meter = Meter()
+    workload, steps = WORKLOADS[sys.argv[1]], int(sys.argv[2])
+    micro_batch = None if sys.argv[3] == "defaults" else int(sys.argv[3])
+    with tempfile.TemporaryDirectory() as scratch:
+        build = ppo if workload.algorithm == "ppo" else grpo
+        settings = shared_settings(workload, micro_batch, scratch)
+        trainer = build(workload, steps, settings, "bfloat16" if micro_batch else "float32", meter)
+        trainer.add_callback(meter.callback())
+        trainer.train()
+    meter.report()
