@@ -29,6 +29,7 @@ from llmrl import GRPOConfig, GRPOTrainer
 from llmrl.errors import RunError, UsageError
 from llmrl.rollout import vllm_export
 from llmrl.rollout.vllm_server import Server
+from llmrl.types import Episode
 
 SERVE = str(Path(__file__).with_name("serve.sh"))
 RECIPE = yaml.safe_load(Path("recipes/addition_grpo.yaml").read_text())
@@ -97,7 +98,7 @@ def varied(completion_ids: list[list[int]]) -> list[int]:
 
 
 def lora(url: str, folder: Path) -> None:
-    train(url, folder, use_peft=True, max_steps=20, eval_size=100)
+    train(url, folder, use_peft=True, max_steps=8, eval_size=100)
     assert read_log(folder, "evaluations")[-1]["eval_reward_change_low"] > 0.1
 
 
@@ -123,7 +124,7 @@ def full(url: str, folder: Path) -> None:
     stops = ["=", " is"]
     changes = SMALL | {"reward_funcs": varied, "temperature": 0.7, "stop_strings": stops, "max_steps": 1}
     trainer = trainer_for(url, folder / "stops", **changes)
-    episodes = []
+    episodes: list[Episode] = []
     sample = trainer.collector.sampler.sample
 
     def record(*arguments: Any, **settings: Any) -> Any:
