@@ -40,8 +40,14 @@ def working_memory(device: torch.device) -> int:
 
 
 def reuse_freed_memory(device: torch.device) -> None:
-    """Stops glibc from handing each large tensor back to the kernel, only to fault its pages in again."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    """Process-wide settings that keep a CPU run's memory flat and its pages mapped."""
+    if device.type != "cpu":
+        return
+    # oneDNN keeps a kernel of about a megabyte for each of 1,024 shapes, and most of ours never recur.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "160")
+    # glibc would hand each large tensor back to the kernel, only to fault its pages in again.
+    if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError
 
-from llmrl.errors import UsageError
+from llmrl.errors import RunError, UsageError
 
 _LOGS = ("metrics.jsonl", "evaluations.jsonl", "completions.jsonl")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -50,6 +51,8 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         _flush_to_disk(path.parent)
         if replaced:
             shutil.rmtree(replaced)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
