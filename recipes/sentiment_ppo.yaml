@@ -8,9 +8,12 @@ critic: shared
 prompts_per_step: 16
 num_generations: 4
 max_completion_length: 20
-learning_rate: 3.0e-5
-beta: 0.04
-max_steps: 80
+learning_rate: 2.0e-5
+vf_coef: 1.0
+lam: 0.85
+critic_lam: 0.85
+beta: 0.03
+max_steps: 90
 eval_size: 48
 eval_temperature: 1.0
 num_generations_eval: 8

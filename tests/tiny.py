@@ -151,7 +151,7 @@ def low_ids(completion_ids):
 
 ROWS = [{"prompt": f"Say {word}:"} for word in ("a", "something", "more than that", "yes", "no no", "it")]
 TRAINERS = {"grpo": (GRPOTrainer, GRPOConfig), "ppo": (PPOTrainer, PPOConfig)}
-_ARGUMENTS = ("eval_dataset", "peft_config", "callbacks")
+_ARGUMENTS = ("eval_dataset", "peft_config", "callbacks", "tools", "environment_factory")
 
 
 def make_trainer(folder, kind="grpo", *, model=None, rewards=low_ids, rows=ROWS, tokenizer=None, **options):

@@ -50,6 +50,11 @@ def _split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     return _read_yaml(found.config) if found.config else {}, flags
 
 
+def _text_or_null(value: Any) -> Any:
+    """Takes a flag's text as it is. Read as YAML, a prompt that starts with # would be a comment."""
+    return None if value == "null" else value
+
+
 def _flag_names(flags: list[str]) -> list[str]:
     return [match[1] for flag in flags if (match := re.match(r"--(\w[\w-]*)", flag)) and match[1] != "help"]
 
@@ -82,8 +87,9 @@ def parse(
     )
     parser.add_argument("--config", metavar="FILE", default=argparse.SUPPRESS, help="A YAML file of these options.")
     for name, (kind, help) in options.items():
-        bare = {"nargs": "?", "const": True} if kind is bool or name == "resume_from_checkpoint" else {}
+        bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool or name == "resume_from_checkpoint" else {}
         metavar = "VALUE" if name in own else re.sub(r" |\[.*\]", "", type_name(kind))
+        kind = _text_or_null if kind == str | None else kind
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
     try:
         values = (

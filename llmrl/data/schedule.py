@@ -84,8 +84,9 @@ class Schedule:
         self._held_out_digests = {_digest(row) for _, row in held_out}
         self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
 
-    def survey(self, limit: int | None = CHECKED_ROWS) -> Survey:
-        """Checks the first `limit` rows, or all of them."""
+    def survey(self, *, every_row: bool = False) -> Survey:
+        """Checks the first rows, or all of them."""
+        limit = None if every_row else CHECKED_ROWS
         lengths: list[int] = []
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
         start: list[NumberedRow] = []

@@ -90,7 +90,9 @@ class World:
     def kind(self, row: Mapping[str, Any]) -> Any:
         kind = None if None in self.factories else row.get("environment")
         if kind not in self.factories:
-            raise UsageError(f"The environment column must be one of {', '.join(self.factories)}, not {kind!r}.")
+            raise UsageError(
+                f"The environment column must be one of {', '.join(map(str, self.factories))}, not {kind!r}."
+            )
         return kind
 
     def schemas(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:

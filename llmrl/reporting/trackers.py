@@ -1,7 +1,7 @@
 """Experiment trackers, through accelerate."""
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from llmrl.errors import UsageError
 
 
 class Trackers:
-    def __init__(self, report_to: str | list[str]) -> None:
+    def __init__(self, report_to: str | Sequence[str]) -> None:
         self._names = [name for name in ([report_to] if isinstance(report_to, str) else report_to) if name != "none"]
         self._open: list[Any] = []
         for name in self._names:

@@ -75,7 +75,7 @@ class Learner:
             sums = self._compute_gradients(minibatch, beta, warming_up)
             if not sums:
                 continue
-            totals.update(sums)  # type: ignore[arg-type]
+            totals.update(sums)
             losses.append(sums["loss"])
             if config.target_kl is not None and sums.get("approx_kl", 0) / sums["actions"] > config.target_kl:
                 break
@@ -119,7 +119,7 @@ class Learner:
         share = self._passes.within_memory(backward, [target.episode for target in targets])
         totals: Counter[str] = Counter()
         for sums in self._ranks.gather(lambda: share):
-            totals.update(sums)  # type: ignore[arg-type]
+            totals.update(sums)
         return dict(totals)
 
     def _backward(self, targets: list[Target], weights: Tensor, beta: float, warming_up: bool) -> dict[str, float]:

@@ -56,7 +56,7 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
 def _prompts(trainer: Trainer, all_rows: bool) -> Iterator[Finding]:
     if all_rows and trainer.schedule.epoch_size is None:
         raise UsageError("all_rows cannot be used on a stream, which may never end.")
-    survey = trainer.schedule.survey(None) if all_rows else trainer.survey
+    survey = trainer.schedule.survey(every_row=True) if all_rows else trainer.survey
     yield Finding(
         "warn" if survey.skipped else "ok",
         f"The prompts of {survey.rows} rows have {min(survey.lengths)} to {max(survey.lengths)} tokens (median "

@@ -17,13 +17,12 @@ from llmrl.config import TrainingConfig
 from llmrl.errors import RunError, UsageError
 from llmrl.models.network import Network
 from llmrl.rollout import vllm_export
-from llmrl.rollout.engine import Engine, Sampling
+from llmrl.rollout.engine import Sampling
 from llmrl.rollout.vllm_agreement import Agreement, tolerance
 from llmrl.rollout.vllm_http import Client, base_url
 from llmrl.rollout.vllm_rollout import VllmRollout
 from llmrl.rollout.vllm_server import Fleet, Server, Settings, Snapshot
 from llmrl.seeds import derive_seed
-from llmrl.trainers.checkpoint import Store
 from llmrl.trainers.passes import Passes
 from llmrl.trainers.ranks import Ranks
 from llmrl.types import Episode, Tokens
@@ -33,12 +32,6 @@ T = TypeVar("T")
 _OURS = "llmrl-"
 _PROBE_TEXTS, _PROBE_TOKENS = 3, 32
 _FAREWELL_SECONDS = 2.0
-
-
-def served_engine(
-    args: TrainingConfig, ranks: Ranks, model: Any, store: Store, passes: Passes, policy: Network
-) -> Engine:
-    return ServedEngine(args, ranks, model, policy)
 
 
 def _check_settings(server: Server, temperature: float, adapter_rank: int | None) -> Settings:

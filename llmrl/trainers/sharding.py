@@ -53,7 +53,9 @@ class ShardedWeights(ReplicatedWeights):
                 setattr(module, name, masters.get(id(weight), weight))
         precision = MixedPrecisionPolicy(network.dtype, torch.float32, cast_forward_inputs=False)
         for module in (*reversed(network.layers), network):
-            sharded = fully_shard(module, mesh=self._mesh, mp_policy=precision)
+            # FSDP keeps the embeddings and the head gathered for a backward pass, which a reference never has.
+            eagerly = None if masters else True
+            sharded = fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=eagerly)
             # Each action's weight already holds the normaliser, so ranks' gradients add up.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)

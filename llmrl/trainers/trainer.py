@@ -152,9 +152,9 @@ class Trainer:
         }
         self._store = Store(self.model, self.processing_class, self.weights, optimizer, args, identity, ranks, buffers)
         if engine is None:
-            from llmrl.trainers.serving import served_engine
+            from llmrl.trainers.serving import ServedEngine
 
-            engine = served_engine(args, ranks, self.model, self._store, passes, policy)
+            engine = ServedEngine(args, ranks, self.model, policy)
         sampler = Sampler(engine, inputs.chat, inputs.chat.stop_ids(self.model), policy.traits.context)
         self.collector = Collector(sampler, inputs.scorer, inputs.world, args, ranks, self.state, self.weights)
         self.estimator = self.estimator_class(args, self.networks, passes)

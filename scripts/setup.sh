@@ -1,0 +1,15 @@
+# Sourced by the other scripts. Makes .venv with the tested versions if need be, activates it, and goes to the root.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+if [ ! -x .venv/bin/pip ]; then
+  "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "llmrl needs Python 3.11 or later. Set PYTHON to one.")'
+  "${PYTHON:-python3}" -m venv .venv
+fi
+source .venv/bin/activate
+
+wanted=$(cat pyproject.toml constraints.txt | cksum)
+if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
+  echo "Installing llmrl and its dependencies into .venv ..."
+  python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+  echo "$wanted" > .venv/installed
+fi

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Lint, types, import layers and the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+pytest "$@"

@@ -1,0 +1,145 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from llmrl.cli import main
+from llmrl.cli.arguments import config_class_for, parse
+from llmrl.config import GRPOConfig, PPOConfig
+from llmrl.references import is_reference, resolve
+from tests.tiny import read_log, relative_error
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+REWARDS = """
+def varied(completion_ids, answer):
+    assert set(answer) <= {"007", "1,000"}
+    return [sum(ids) % 7 for ids in completion_ids]
+
+def flat(texts):
+    return [0] * len(texts)
+"""
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch, model_folder):
+    monkeypatch.chdir(tmp_path)
+    Path("rewards.py").write_text(REWARDS)
+    Path("rows.csv").write_text("\ufeffQuestion; Answer\r\nA?;007\r\n\r\nB?;1,000\r\nC?;007\r\n", newline="")
+    Path("run.yaml").write_text(
+        f"\ufeffmodel: {model_folder}\ntrain_dataset: rows.csv\nreward_funcs: rewards.py:varied\n"
+        "prompt_column: question\nmax_steps: 9\nmax_completion_length: 6\nprompts_per_step: 2\n"
+        "learning_rate: 1e-2\noutput_dir: run\nprecision: fp32\n"
+    )
+    return ["--config", "run.yaml", "--max_steps", "2"]
+
+
+@pytest.mark.parametrize(
+    ("command", "more"), [("grpo", ["--preset", "dapo"]), ("ppo", ["--use_peft", "--lam", "adaptive"])]
+)
+def test_train_then_repeat_resume_evaluate_and_report(options, model_folder, capsys, command, more):
+    assert main([command, *options, *more, "--eval_size", "1"]) == 0
+    assert ("Preset dapo: " in capsys.readouterr().out) == (command == "grpo")
+    assert main([command, *options, *more]) == 2
+    assert main([command, "--config", "run/config.yaml", "--output_dir", "again"]) == 0
+    assert [step["loss"] for step in read_log("again")] == [step["loss"] for step in read_log("run")]
+    assert main([command, "--config", "run/config.yaml", "--max_steps", "3", "--resume_from_checkpoint"]) == 0
+
+    scoring = ["--model", "run/final", "--baseline", model_folder, "--output", "scores.json"]
+    assert main(["eval", "--config", "run/config.yaml", *scoring]) == 0
+    assert {"step": 3, **json.loads(Path("scores.json").read_text())} == read_log("run", "evaluations")[-1]
+    assert main(["report", "run", "again", "-o", "page.html"]) == 0
+    assert read_log("run", "completions")[-1]["prompt"] in Path("page.html").read_text()
+
+
+def test_export_merges_an_adapter(options):
+    main(["grpo", *options, "--use_peft"])
+    assert main(["export", "run", "merged"]) == 0
+    ids = torch.tensor([[5, 60, 7, 80]])
+    adapted = AutoPeftModelForCausalLM.from_pretrained("run/final")
+    merged = AutoModelForCausalLM.from_pretrained("merged")(ids).logits
+    assert relative_error(merged, adapted(ids).logits) < 1e-4
+    with adapted.disable_adapter():
+        assert relative_error(merged, adapted(ids).logits) > 1e-2
+    assert not Path("merged/adapter_config.json").exists()
+    assert main(["export", "run", "merged"]) == 2
+
+
+def test_export_writes_nothing_when_the_merge_is_wrong(options, monkeypatch):
+    main(["grpo", *options, "--use_peft"])
+    monkeypatch.setattr("peft.tuners.lora.layer.Linear.merge", lambda *args, **kwargs: None)
+    assert main(["export", "run", "merged"]) == 1
+    assert not Path("merged").exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "code", "words"),
+    [
+        (["--all_rows"], 0, "100% of groups have rewards that differ"),
+        (["--critic", "separate"], 0, "log-probabilities differ by"),
+        (["--reward_funcs", "rewards.py:flat"], 1, "no signal"),
+        (["--reward_funcs", "[rewards.py:varied, exact_match_reward]"], 0, "exact_match_reward accepts 3 of 3"),
+        (["--reward_funcs", "[rewards.py:varied, multiple_choice_reward]"], 1, "accepts 0 of 3"),
+    ],
+)
+def test_check(options, capsys, more, code, words):
+    assert main(["check", *options, *more]) == code
+    assert words in capsys.readouterr().out
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        (["--max_step", "1"], "Did you mean max_steps"),
+        (["--beta", "lots"], "beta must be float"),
+        (["--beta=-1"], "at least 0"),
+        (["--per_device_train_batch_size", "1"], "prompts_per_step"),
+        (["--config", "nowhere.yaml"], "Cannot read nowhere.yaml"),
+        (["--train_dataset", "nowhere.jsonl"], "no such file"),
+        (["--report_to", "mlflow"], "tensorboard"),
+    ],
+)
+def test_mistakes_get_one_line(options, capsys, more, words):
+    assert main(["grpo", *options, *more]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+@pytest.mark.parametrize("text", ["Answer: briefly", "[think] first", "007", "{question}", "yes", "# Task"])
+def test_text_options_stay_text(text):
+    _, config = parse("grpo", "", GRPOConfig, {}, ["--system_prompt", text])
+    assert config.system_prompt == text
+
+
+def test_help_and_typos_load_no_heavy_library():
+    script = (
+        "import contextlib, sys\nfrom llmrl.cli import main\n"
+        "for command in 'grpo ppo eval check report export classic'.split():\n"
+        "    for flag in ('--help', '--nonsense'):\n"
+        "        with contextlib.suppress(SystemExit): main([command, flag])\n"
+        "sys.exit(bool({'torch', 'transformers', 'datasets'} & set(sys.modules)))"
+    )
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert "--cliprange_value" in finished.stdout
+
+
+def test_accelerate_launch(options):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", RECIPES / "accelerate/single.yaml"]
+    subprocess.run([*launcher, "-m", "llmrl", "grpo", *options], check=True)
+    assert len(read_log("run")) == 2
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_parses(recipe, monkeypatch):
+    monkeypatch.chdir(RECIPES.parent)
+    argv = ["--config", str(recipe)]
+    given, config = parse("check", "", config_class_for(argv), {}, argv)
+    assert isinstance(config, PPOConfig) == recipe.stem.endswith("_ppo")
+    named = [name for value in given.values() for name in (value if isinstance(value, list) else [value])]
+    assert all(callable(resolve(name)) for name in named if is_reference(name))

@@ -1,0 +1,88 @@
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import TrainerCallback
+
+from llmrl.trainers.evaluation import Evaluation, mean_interval, pass_at_k
+from llmrl.types import Episode, Group, Score, Task
+from tests.tiny import ROWS, low_ids, make_trainer, read_log, spied_run
+
+
+@pytest.mark.parametrize("correct", [0, 2, 6])
+@pytest.mark.parametrize("k", [1, 3, 6])
+def test_pass_at_k_is_the_mean_over_all_subsets(correct, k):
+    subsets = combinations([True] * correct + [False] * (6 - correct), k)
+    assert pass_at_k(6, correct, k) == pytest.approx(fmean(map(any, subsets)))
+
+
+def test_intervals_match_scipy():
+    wilson = stats.binomtest(0, 20).proportion_ci(method="wilson")
+    assert mean_interval([0] * 20, proportion=True)[1:] == pytest.approx(tuple(wilson), abs=1e-9)
+    values = [0.1, 0.5, 0.2, 0.9]
+    assert mean_interval(values)[1:] == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+
+
+def test_outcomes_are_counted_apart_and_changes_are_paired():
+    def group(reward, finish="stop", **extras):
+        episode = Episode((1,), (2,), (0,), (0.0,), [], finish)
+        return Group(Task(1, "p", "p", (1,)), (episode,), (Score(reward, {"verifier": reward}, extras),))
+
+    groups = [group(1.0), group(0.0), group(0.0, "length", unparsed=True), group(0.0, unparsed=True), group(None)]
+    metrics = Evaluation(groups, {}, 1.0).metrics(baseline=[0, 0, 1, -1, 1])
+    assert [metrics[f"eval_{name}"] for name in ("correct", "wrong", "truncated", "unparsed", "unscored")] == [0.2] * 5
+    assert metrics["eval_reward"] == metrics["eval_pass@1"] == metrics["eval_reward_change"] == 0.25
+    paired = stats.ttest_rel([1, 0, 0, 0], [0, 0, 1, -1]).confidence_interval()
+    assert (metrics["eval_reward_change_low"], metrics["eval_reward_change_high"]) == pytest.approx(tuple(paired))
+
+
+def test_before_and_after_with_settings_of_their_own(tmp_path):
+    options = {"eval_temperature": 0.8, "eval_top_k": 5, "num_generations_eval": 4, "eval_max_completion_length": 2}
+    trainer = make_trainer(tmp_path, eval_dataset=ROWS, max_steps=2, learning_rate=1e-2, **options)
+    before = trainer.evaluate()
+    trainer.train()
+    after = trainer.evaluate()
+    assert read_log(tmp_path, "evaluations") == [{"step": 0, **before}, {"step": 2, **after}]
+    assert after["eval_reward_change"] == pytest.approx(after["eval_reward"] - before["eval_reward"]) != 0
+    assert after["eval_completions/mean_length"] <= 2 and after["eval_pass@4"] >= after["eval_pass@1"]
+    assert not any(name.startswith("eval") for step in read_log(tmp_path) for name in step)
+
+
+def test_the_best_model_is_kept(tmp_path):
+    def best_at_step_2(completion_ids, trainer_state):
+        return [reward + 9 * (trainer_state.global_step == 2) for reward in low_ids(completion_ids)]
+
+    options = {"eval_steps": 1, "keep_best": True, "save_steps": 2, "max_steps": 3}
+    spied_run(tmp_path, rewards=best_at_step_2, eval_dataset=ROWS, **options)
+    best, second, last = (
+        load_file(tmp_path / name / "model.safetensors")["lm_head.weight"] for name in ("best", "checkpoint-2", "final")
+    )
+    assert torch.equal(best, second) and not torch.equal(best, last)
+
+
+def test_callbacks_see_every_hook_and_can_steer(tmp_path):
+    events = []
+
+    class Steer(TrainerCallback):
+        def __getattribute__(self, event):
+            def hook(args, state, control, **kwargs):
+                events.append(f"{event.removeprefix('on_')} {state.global_step}")
+                if event == "on_log":
+                    control.should_save = control.should_training_stop = kwargs["logs"]["step"] == 1
+
+            return hook if event.startswith("on_") else super().__getattribute__(event)
+
+    spied_run(tmp_path, callbacks=[Steer()], max_steps=5, eval_dataset=ROWS[:1])
+    expected = "train_begin 0, evaluate 0, step_begin 0, step_end 1, log 1, save 1, evaluate 1, train_end 1"
+    assert ", ".join(events) == expected
+
+
+def test_tensorboard_gets_the_metrics(tmp_path):
+    spied_run(tmp_path, max_steps=2, report_to="tensorboard")
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward")
+    assert [event.step for event in events] == [1, 2]
+    assert [event.value for event in events] == pytest.approx([step["reward"] for step in read_log(tmp_path)])
