@@ -11,7 +11,7 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 # The fastest micro-batch size found for TRL on each workload.
-TRL_MICRO_BATCH = {"short": 4, "few-shot": 2, "lora": 4, "ppo": 8}
+TRL_MICRO_BATCH = {"short": 4, "few-shot": 2, "lora": 4, "tools": 2, "ppo": 8}
 # llmrl tunes glibc's allocator by itself. These give the peer the same.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 

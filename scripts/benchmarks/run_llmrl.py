@@ -4,16 +4,30 @@ import sys
 import tempfile
 from statistics import fmean
 
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Meter, reward_model, rows, varied_reward
+from workloads import (
+    LEARNING_RATE,
+    MODEL,
+    TOOL_CALL,
+    TURN_TOKENS,
+    WORKLOADS,
+    Meter,
+    look_up,
+    reward_model,
+    rows,
+    tool_tokenizer,
+    varied_reward,
+)
 
 
 def main(workload, steps, folder):
     meter = Meter()
-    import llmrl
+    from transformers import TrainerCallback
 
-    def count_tokens(completion_ids):
-        meter.tokens += sum(map(len, completion_ids))
-        return [None] * len(completion_ids)
+    import llmrl.chat
+
+    class CountTokens(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            meter.tokens += state.log_history[-1]["completions/tokens"]
 
     settings = {
         "output_dir": folder,
@@ -27,13 +41,18 @@ def main(workload, steps, folder):
         "beta": workload.beta,
         "use_peft": workload.lora,
     }
+    arguments = {"callbacks": [CountTokens(), meter.callback()]}
+    if workload.turns > 1:
+        llmrl.chat.ChatFormat.tool_calls = lambda *_: TOOL_CALL
+        settings |= {"max_turns": workload.turns, "max_turn_length": TURN_TOKENS}
+        arguments |= {"tools": [look_up], "processing_class": tool_tokenizer()}
     if workload.algorithm == "ppo":
         trainer_class, config = llmrl.PPOTrainer, llmrl.PPOConfig(critic=workload.critic, **settings)
         reward_model("auto").save_pretrained(f"{folder}/judge")
         reward = llmrl.RewardModel(f"{folder}/judge", MODEL)
     else:
         trainer_class, config, reward = llmrl.GRPOTrainer, llmrl.GRPOConfig(**settings), varied_reward
-    trainer = trainer_class(MODEL, [reward, count_tokens], config, rows(workload, steps), callbacks=[meter.callback()])
+    trainer = trainer_class(MODEL, reward, config, rows(workload, steps), **arguments)
     trainer.train()
     timed = trainer.state.log_history[1:]
     meter.report(**{name: fmean(step[name] for step in timed) for name in timed[0] if name.startswith("time/")})

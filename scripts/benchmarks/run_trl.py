@@ -6,7 +6,19 @@ With a micro-batch size it runs at its fastest: bf16 weights and no gradient che
 import sys
 import tempfile
 
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Meter, reward_model, rows, varied_reward
+from workloads import (
+    LEARNING_RATE,
+    MODEL,
+    TOOL_CALL,
+    TURN_TOKENS,
+    WORKLOADS,
+    Meter,
+    look_up,
+    reward_model,
+    rows,
+    tool_tokenizer,
+    varied_reward,
+)
 
 
 def shared_settings(workload, micro_batch, folder):
@@ -29,10 +41,23 @@ def grpo(workload, steps, settings, dtype, meter):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
+    from trl.trainer import grpo_trainer
 
-    def reward(completion_ids, **kwargs):
-        meter.tokens += sum(map(len, completion_ids))
-        return varied_reward(completion_ids)
+    arguments = {}
+    if workload.turns > 1:
+        parse = grpo_trainer.parse_response
+        grpo_trainer.parse_response = lambda *args, **kwargs: parse(*args, **kwargs) | TOOL_CALL
+        limits = {
+            "max_tool_calling_iterations": workload.turns - 1,
+            "generation_kwargs": {"max_new_tokens": TURN_TOKENS},
+        }
+        settings, arguments = settings | limits, {"tools": [look_up], "processing_class": tool_tokenizer()}
+
+    class Counting(GRPOTrainer):
+        def _generate_single_turn(self, *args, **kwargs):
+            results = super()._generate_single_turn(*args, **kwargs)
+            meter.tokens += sum(map(len, results[0]))
+            return results
 
     config = GRPOConfig(
         max_steps=steps,
@@ -44,7 +69,8 @@ def grpo(workload, steps, settings, dtype, meter):
         **settings,
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if workload.lora else None
-    return GRPOTrainer(MODEL, reward, config, Dataset.from_list(rows(workload, steps)), peft_config=lora)
+    dataset = Dataset.from_list(rows(workload, steps))
+    return Counting(MODEL, varied_reward, config, dataset, peft_config=lora, **arguments)
 
 
 def ppo(workload, steps, settings, dtype, meter):

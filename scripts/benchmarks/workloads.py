@@ -12,6 +12,8 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6
+TURN_TOKENS = 32
+TOOL_CALL = {"tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {}}}]}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Workload:
     lora: bool = False
     epochs: int = 1
     critic: str = "separate"
+    turns: int = 1  # each is taken for a tool call, and has at most TURN_TOKENS
 
 
 _PPO = Workload(algorithm="ppo", prompts=16, generations=1, max_tokens=64, beta=0.05, epochs=2)
@@ -32,6 +35,7 @@ WORKLOADS = {
     "short": Workload(),
     "few-shot": Workload(max_tokens=96, examples=4),
     "lora": Workload(beta=0.04, lora=True),
+    "tools": Workload(turns=4, max_tokens=448),
     "ppo": _PPO,
     "ppo-shared": replace(_PPO, critic="shared"),
 }
@@ -48,6 +52,22 @@ def rows(workload, steps):
 def varied_reward(completion_ids, **kwargs):
     """Differs within every group, so that neither side can skip any work."""
     return [zlib.crc32(repr((row, ids)).encode()) / 2**32 for row, ids in enumerate(completion_ids)]
+
+
+def look_up() -> str:
+    """Looks something up."""
+    return " word" * 64
+
+
+def tool_tokenizer():
+    """With Qwen2.5's chat template, since TRL refuses SmolLM2's for tools."""
+    import trl
+    from transformers import AutoTokenizer
+
+    template = Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja"
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer.chat_template = template.read_text()
+    return tokenizer
 
 
 def reward_model(dtype):
