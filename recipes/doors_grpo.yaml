@@ -8,5 +8,5 @@ max_turn_length: 6
 learning_rate: 2.0e-5
 beta: 0.02
 max_steps: 60
-eval_size: 200
+eval_size: 100
 output_dir: runs/doors_grpo

@@ -11,7 +11,7 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 # The fastest micro-batch size found for TRL on each workload.
-TRL_MICRO_BATCH = {"short": 4, "few-shot": 2, "lora": 4, "tools": 2, "ppo": 8}
+TRL_MICRO_BATCH = {"short": 2, "few-shot": 2, "lora": 2, "tools": 2, "ppo": 8}
 # llmrl tunes glibc's allocator by itself. These give the peer the same.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -53,7 +53,7 @@ def main():
             size = TRL_MICRO_BATCH[peer_name]
             peers[peer_name] = run("run_trl.py", peer_name, steps, size, **release, **TUNED_ALLOCATOR)
             if options.trl_defaults:
-                run("run_trl.py", peer_name, 2, "defaults", **release)
+                run("run_trl.py", peer_name, 1, "defaults", **release)
         peer = peers[peer_name]
         cells = [f"{side['ms_per_token']:.1f} ms, {side['peak_gb']:.1f} GB" for side in (ours, peer)]
         lines.append(f"| `{name}` | {' | '.join(cells)} | {peer['ms_per_token'] / ours['ms_per_token']:.1f}x |")

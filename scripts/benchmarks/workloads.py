@@ -102,12 +102,13 @@ class Meter:
 
     def report(self, **more):
         steps = [(after[0] - before[0], after[1] - before[1]) for before, after in pairwise(self._marks)]
-        seconds, tokens = map(sum, zip(*steps[1:]))
+        timed = steps[1:] or steps
+        seconds, tokens = map(sum, zip(*timed))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         result = {
             "ms_per_token": 1000 * seconds / tokens,
-            "step_seconds": seconds / (len(steps) - 1),
-            "step_tokens": tokens / (len(steps) - 1),
+            "step_seconds": seconds / len(timed),
+            "step_tokens": tokens / len(timed),
             "warm_up_step_seconds": steps[0][0],
             "start_up_seconds": self._marks[0][0] - self._created,
             "peak_gb": peak / 1e9,
