@@ -75,6 +75,10 @@ def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
 
 
-def finish(function: Callable[[], Any], timeout: float) -> Any:
-    """The result of a function that may be async."""
-    return in_background(function()).result(timeout) if is_async(function) else function()
+def settled(result: Any) -> Any:
+    """Awaits the result of a plain function, such as a decorator's wrapper, that turns out to be awaitable."""
+
+    async def awaited() -> Any:
+        return await result
+
+    return in_background(awaited()).result() if inspect.isawaitable(result) else result

@@ -11,8 +11,8 @@ import jinja2
 from llmrl.errors import UsageError
 from llmrl.types import Message, Prompt, Tokens
 
-# Special tokens such as <think> are part of what a reply says, unlike <|im_start|>.
-_TAG = re.compile(r"</?[a-z_]+>|\[/?THINK\]")
+# Special tokens such as <think> are part of what a reply says, unlike <|im_start|> or <start_of_turn>.
+_TAG = re.compile(r"</?(?!\w+_of_)[a-z_]+>|\[/?THINK\]")
 _MARKER = "PLACEHOLDER7291"
 
 
@@ -45,7 +45,7 @@ class ChatFormat:
                 continue_final_message=prefilled,
                 **({"tools": list(tools)} if tools else {}) | self._template_kwargs,
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"The chat template refuses these messages: {error}") from error
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
@@ -81,8 +81,8 @@ class ChatFormat:
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
-        silent = self.tokenizer.convert_ids_to_tokens([token for token in self._silent_ids if token is not None])
-        return re.compile("|".join(map(re.escape, silent)) or "(?!)")
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def defused(self, text: str) -> str:
         """An environment's text, with a zero-width space in whatever would otherwise end or open a turn."""

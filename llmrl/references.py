@@ -33,11 +33,14 @@ def resolve(reference: str) -> Any:
 
 def describe(target: Any) -> str:
     """A reference that finds `target` again or, where there is none, a note of what it was."""
-    name = getattr(target, "__qualname__", "<")
-    if "<" in name or inspect.ismethod(target):
+    name, home = getattr(target, "__qualname__", "<"), getattr(target, "__module__", None)
+    if home == "__main__":
+        # Importing a script without a main guard would run its training again.
+        file = Path(getattr(sys.modules[home], "__file__", ""))
+        home = str(file) if file.is_file() and b"__main__" in file.read_bytes() else None
+    if "<" in name or home is None or inspect.ismethod(target):
         return f"<{getattr(target, '__name__', type(target).__name__)}, passed in Python>"
-    file = getattr(sys.modules.get(target.__module__), "__file__", None)
-    return f"{file if target.__module__ == '__main__' and file else target.__module__}:{name}"
+    return f"{home}:{name}"
 
 
 def _import_module(name: str) -> ModuleType:

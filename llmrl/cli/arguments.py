@@ -1,6 +1,7 @@
 """A run's options from a YAML file and flags, without importing torch."""
 
 import argparse
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -20,8 +21,7 @@ INPUTS: Extra = {
     "model": (str, "A hub name or a folder, with or without an adapter."),
     "reward_funcs": (
         list[RewardSpec] | dict[str, Any] | str | None,
-        "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or a list, "
-        "as in '[math_reward, my.py:style]'.",
+        "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or several.",
     ),
     "train_dataset": (
         str | None,
@@ -59,6 +59,25 @@ def _flag_names(flags: list[str]) -> list[str]:
     return [match[1] for flag in flags if (match := re.match(r"--(\w[\w-]*)", flag)) and match[1] != "help"]
 
 
+def _join_lists(flags: list[str], options: Extra) -> list[str]:
+    """Lets `--option a b` stand for `--option '[a, b]'`."""
+    groups: list[list[str]] = []
+    for flag in flags:
+        if flag.startswith("--") or not groups:
+            groups.append([])
+        groups[-1].append(flag)
+    joined = []
+    for flag, *values in groups:
+        kinds = type_name(options.get(flag[2:], (str,))[0]).split(" | ")
+        bare = (
+            len(values) == 1 and "str" not in kinds and values[0] != "null" and not re.fullmatch(r"\[.*\]", values[0])
+        )
+        if any(kind.startswith("list") for kind in kinds) and (len(values) > 1 or bare):
+            values = [f"[{', '.join(values)}]" if "list[float]" in kinds else json.dumps(values)]
+        joined += [flag, *values]
+    return joined
+
+
 def config_class_for(argv: list[str]) -> type[TrainingConfig]:
     """PPO's where the options include one that only PPO has, such as `critic`, and otherwise GRPO's."""
     settings, flags = _split_config(argv)
@@ -76,7 +95,14 @@ def parse(
         for field in fields(config_class)
     }
     settings, flags = _split_config(argv)
-    refuse_unknown([*settings, *_flag_names(flags)], options)
+    flagged = _flag_names(flags)
+    for name, value in settings.items():
+        if ", passed in Python>" in str(value) and name not in flagged and (name, command) != ("peft_config", "eval"):
+            advice = "Give it as a flag" if name in options else "Describe it with use_peft and the lora_ options"
+            raise UsageError(f"The run's {name} was passed in Python, so its config cannot name it. {advice}.")
+    settings.pop("peft_config", None)
+    refuse_unknown([*settings, *flagged], options)
+    flags = _join_lists(flags, options)
 
     parser = ArgumentParser(
         prog=f"llmrl {command}",
@@ -92,11 +118,13 @@ def parse(
         kind = _text_or_null if kind == str | None else kind
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
     try:
-        values = (
-            parser.parse_object(settings, defaults=False).as_dict() | parser.parse_args(flags, defaults=False).as_dict()
-        )
+        filed, typed = parser.parse_object(settings, defaults=False), parser.parse_args(flags, defaults=False)
     except ArgumentError as error:
         raise UsageError(_shorten(str(error), options)) from error
+    # A preset among the flags is a flag for each of its settings.
+    presets = getattr(config_class, "presets", {})
+    replaced = {*presets.get(typed["preset"], ()), *presets.get(filed.get("preset"), ())} if "preset" in typed else ()
+    values = {name: value for name, value in filed.as_dict().items() if name not in replaced} | typed.as_dict()
     given = {name: values.pop(name, None) for name in own}
     return given, config_class(**values)
 

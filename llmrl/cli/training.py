@@ -1,7 +1,6 @@
 """What `llmrl grpo` and `llmrl ppo` share."""
 
 import sys
-from pathlib import Path
 
 import llmrl
 from llmrl.cli.arguments import parse
@@ -21,8 +20,6 @@ def train(command: str, config_class: type[TrainingConfig], argv: list[str]) -> 
     extra = {"resume_from_checkpoint": (bool | str, "Go on from this checkpoint or, with no value, from the last.")}
     given, config = parse(command, f"Train a language model with {command.upper()}.", config_class, extra, argv)
     resume = given.pop("resume_from_checkpoint")
-    RunFolder(config.output_dir).starting_point(
-        resume, config.overwrite_output_dir, str(Path(given["model"] or "").resolve())
-    )
+    RunFolder(config.output_dir).starting_point(resume, config.overwrite_output_dir)
     quiet_loading()
     getattr(llmrl, f"{command.upper()}Trainer")(args=config, **given).train(resume)

@@ -36,6 +36,13 @@ _TRL_ADVICE = {
     "num_ppo_epochs": "set num_iterations",
     "kl_coef": "set beta",
     "cliprange": "set epsilon",
+    "use_vllm": "set vllm_server_base_url",
+    "log_completions": "completions.jsonl always gets a group from each step",
+    "eval_strategy": "set eval_steps",
+    "save_strategy": "set save_steps, to 0 for no checkpoints",
+    "remove_unused_columns": "rewards always get every column",
+    "reward_processing_classes": "pass llmrl.RewardModel(model, tokenizer) as the reward",
+    "tokenizer": "pass it as processing_class",
 }
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
@@ -27,13 +27,13 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, datasets.IterableDataset) or not hasattr(dataset, "__len__")
 
 
-def _digest(row: Mapping[str, Any]) -> bytes:
-    text = json.dumps(row, sort_keys=True, default=lambda value: _ADDRESS.sub("", repr(value)))
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+def digest(value: Any) -> str:
+    """The same in every process, for values that JSON or repr can tell apart."""
 
+    def plain(other: Any) -> Any:
+        return sorted(other) if isinstance(other, set) else _ADDRESS.sub("", repr(other))
 
-def digest_tasks(tasks: Iterable[Task]) -> str:
-    return _digest({"tasks": [(task.prompt, task.columns) for task in tasks]}).hex()
+    return hashlib.blake2b(json.dumps(value, default=plain).encode(), digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,21 @@ def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task
 class Schedule:
     """An endless sequence of training rows: epoch after epoch, shuffled unless they come as a stream."""
 
-    def __init__(self, dataset: Any, reader: TaskReader, *, seed: int, shuffle: bool, holdout: int = 0) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        reader: TaskReader,
+        *,
+        seed: int,
+        shuffle: bool,
+        holdout: int = 0,
+        prompts_are_tasks: bool = True,
+    ) -> None:
+        """`prompts_are_tasks` is false where an environment makes different tasks of one prompt."""
         self._dataset, self.reader, self._seed, self._shuffle = dataset, reader, seed, shuffle
         self._stream = is_stream(dataset)
+        if isinstance(dataset, datasets.IterableDataset):
+            self._dataset = dataset.with_format(None)  # a copy, because we set its epoch
         self._rows: Iterator[NumberedRow] = iter(())
         self._cursor: int | None = None
 
@@ -80,8 +92,8 @@ class Schedule:
             chosen = np.random.default_rng(derive_seed("holdout")).choice(len(dataset), holdout, replace=False)
             held_out = [(index + 1, dataset[index]) for index in sorted(chosen.tolist())]
         self.held_out = reader.read(held_out)
-        # By content, so that a repeated row cannot be on both sides.
-        self._held_out_digests = {_digest(row) for _, row in held_out}
+        self._held_out_rows = {number for number, _ in held_out}
+        self._held_out_prompts = {task.prompt_ids for task in self.held_out if prompts_are_tasks}
         self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
 
     def survey(self, *, every_row: bool = False) -> Survey:
@@ -92,13 +104,13 @@ class Schedule:
         start: list[NumberedRow] = []
         for chunk in _chunks(islice(enumerate(self._dataset, 1), limit)):
             lengths += [len(task.prompt_ids) for task in self.reader.read(chunk)]
-            fingerprint.update(b"".join(_digest(row) for _, row in chunk))
+            fingerprint.update(digest(chunk).encode())
             seen, start = seen + len(chunk), start or chunk[:20]
         if not seen:
             raise UsageError(f"{self.reader.name} has no rows.")
         if not lengths:
             raise UsageError(f"No row of {self.reader.name} fits the context. Lower max_completion_length.")
-        repeats = all(_digest(row) == _digest(again) for (_, row), again in zip(start, self._dataset))
+        repeats = all(digest(row) == digest(again) for (_, row), again in zip(start, self._dataset))
         return Survey(seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass")
 
     def total_steps(self, config: TrainingConfig) -> int:
@@ -121,23 +133,24 @@ class Schedule:
         while len(tasks) < size:
             rows = list(islice(self._rows, size - len(tasks)))
             cursor += len(rows)
-            if self._held_out_digests:
-                rows = [(number, row) for number, row in rows if _digest(row) not in self._held_out_digests]
-            if usable := self.reader.read(rows):
+            drawn = self.reader.read([(number, row) for number, row in rows if number not in self._held_out_rows])
+            if usable := [task for task in drawn if task.prompt_ids not in self._held_out_prompts]:
                 tasks, last_success = tasks + usable, cursor
             elif cursor - last_success > 2 * max(self.epoch_size or 0, CHECKED_ROWS):
-                raise UsageError(f"Every row of {self.reader.name} is too long or the same as a held-out one.")
+                raise UsageError(f"Every row of {self.reader.name} is too long or has a held-out prompt.")
         self._cursor = cursor
         return tasks, cursor
 
     def _rows_from(self, cursor: int) -> Iterator[NumberedRow]:
         if self._stream:
-            return islice(chain.from_iterable(self._stream_epoch() for _ in count()), cursor, None)
+            return islice(chain.from_iterable(map(self._stream_epoch, count())), cursor, None)
         first, offset = divmod(cursor, len(self._dataset))
         orders = (self._order(epoch)[offset if epoch == first else 0 :] for epoch in count(first))
         return ((int(index) + 1, self._dataset[int(index)]) for index in chain.from_iterable(orders))
 
-    def _stream_epoch(self) -> Iterator[NumberedRow]:
+    def _stream_epoch(self, epoch: int) -> Iterator[NumberedRow]:
+        if isinstance(self._dataset, datasets.IterableDataset):
+            self._dataset.set_epoch(epoch)
         number = 0
         for number, row in enumerate(self._dataset, 1):
             yield number, row

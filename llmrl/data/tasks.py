@@ -25,6 +25,13 @@ def _is_message(turn: Any) -> bool:
     )
 
 
+def _has_media(row: Mapping[str, Any], prompt: Prompt) -> bool:
+    contents = [] if isinstance(prompt, str) else [turn.get("content") for turn in prompt]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    attached = any(not isinstance(row.get(column), str | int | float | None) for column in ("image", "images"))
+    return attached or any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts)
+
+
 @dataclass(frozen=True)
 class TaskReader:
     name: str  # of the dataset, for messages
@@ -82,6 +89,8 @@ class TaskReader:
             prompt = _FIELD.sub(fill, self.prompt_template)
         if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt)))) or not prompt:
             raise UsageError(f"A prompt must be text, or messages with a role and content, not {prompt!r:.80}.")
+        if _has_media(row, prompt):
+            raise UsageError("This row has images or other media, and llmrl trains on text alone.")
         if isinstance(prompt, str):
             if not self.as_chat and self.system_prompt is None:
                 return prompt

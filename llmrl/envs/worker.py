@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from llmrl.calls import in_background, is_async
+from llmrl.calls import in_background, is_async, settled
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Pending:
 def _serve(jobs: queue.SimpleQueue) -> None:
     for future, job in iter(jobs.get, None):
         try:
-            future.set_result(job())
+            future.set_result(settled(job()))
         except BaseException as error:  # A tool that calls sys.exit() fails like any other.
             future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 

@@ -8,7 +8,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from llmrl.calls import declared_arguments, finish
+from llmrl.calls import declared_arguments, settled, time_limit
 from llmrl.envs.feedback import Feedback
 from llmrl.envs.worker import Pending, Worker
 from llmrl.errors import UsageError
@@ -79,13 +79,19 @@ class World:
             return [_schema(tool) for tool in (self.tools | methods).values()]
         finally:
             try:
-                finish(getattr(environment, "close", bool), self.timeout)
+                with time_limit(self.timeout):
+                    settled(getattr(environment, "close", bool)())
             except Exception as error:  # It was never reset, which its close may take for granted.
                 logger.debug("Closing an unused environment failed: %r", error)
 
     @property
     def has_tools(self) -> bool:
         return any(self._schemas.values())
+
+    @property
+    def outline(self) -> list[Any]:
+        """Each environment's name and tools."""
+        return [(getattr(self.factories[kind], "__name__", None), schemas) for kind, schemas in self._schemas.items()]
 
     def kind(self, row: Mapping[str, Any]) -> Any:
         kind = None if None in self.factories else row.get("environment")

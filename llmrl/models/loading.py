@@ -1,6 +1,7 @@
 """Opens models, tokenizers and adapters by name or folder."""
 
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,6 +52,11 @@ class ModelSource:
         if self._loaded is not None:
             if self._kwargs:
                 raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
+            if hasattr(model, "peft_config") and not hasattr(model, "get_base_model"):
+                raise UsageError(
+                    "The model has adapter layers but no PeftModel around it, as after add_adapter or an earlier "
+                    "trainer. Pass the PeftModel (such as that trainer's .model), or load the model again."
+                )
             self.name, self.config = model.config.name_or_path, model.config
             return
         # An adapter records its base model's name, which must hold from any working directory.
@@ -65,6 +71,11 @@ class ModelSource:
     @property
     def has_adapter(self) -> bool:
         return self._base is not None or hasattr(self._loaded, "peft_config")
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where its files are, as far as those are local."""
+        return [Path(name).resolve() for name in (self.name, self._base) if name and Path(name).is_dir()]
 
     def tokenizer(self, given: Any = None) -> Any:
         if given is not None and not isinstance(given, str | Path):
@@ -87,18 +98,39 @@ class ModelSource:
             if self.config.is_encoder_decoder:
                 raise UsageError(f"{self.name} is an encoder-decoder model; llmrl trains causal language models.")
             with explained("the model", self.name):
-                model = transformers.AutoModelForCausalLM.from_pretrained(
+                model = self._architecture().from_pretrained(
                     self._base or self.name, **{"dtype": dtype, **self._kwargs}
                 )
                 if self._base:
-                    from peft import PeftModel
-
-                    model = PeftModel.from_pretrained(model, self.name, is_trainable=True)
+                    model = self._with_adapter(model)
         if len({weight.device for weight in model.parameters()}) > 1:
             raise UsageError("The model is spread over several devices. Load it without device_map.")
         if not model.can_generate():
             raise UsageError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
         return model.to(device)
+
+    def _architecture(self) -> Any:
+        """A multimodal checkpoint keeps its own class, so that what we save has the tensor names that it had."""
+        own = getattr(transformers, (self.config.architectures or [""])[0], None)
+        if own is None or self.config.get_text_config() is self.config:
+            return transformers.AutoModelForCausalLM
+        made_on_text_model = self._base and not any("language_model" in name for name in self._adapter_weights())
+        return transformers.AutoModelForCausalLM if made_on_text_model else own
+
+    def _adapter_weights(self) -> dict[str, torch.Tensor]:
+        from peft import load_peft_weights
+
+        return load_peft_weights(self.name, device="cpu") if self._base else {}
+
+    def _with_adapter(self, model: Any) -> Any:
+        from peft import PeftModel
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            try:
+                return PeftModel.from_pretrained(model, self.name, is_trainable=True)
+            except UserWarning as warning:
+                raise UsageError(f"The adapter {self.name} does not fit {self._base}: {warning!s:.300}") from warning
 
     def load_classifier(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The sequence classifier, with any adapter merged in."""
@@ -118,9 +150,7 @@ class ModelSource:
                     "so its scores would be noise. Train one first, for example with TRL's RewardTrainer."
                 )
             if self._base:
-                from peft import PeftModel
-
-                model = PeftModel.from_pretrained(model, self.name).merge_and_unload()
+                model = self._with_adapter(model).merge_and_unload()
         if model.can_generate() or model.base_model is model:
             raise UsageError(
                 f"A reward model must be a sequence classifier with a trained head, not {type(model).__name__}."
@@ -129,11 +159,7 @@ class ModelSource:
 
     def _adapter_head(self) -> int | None:
         """The number of labels of a head that is stored with the adapter."""
-        if not self._base:
-            return None
-        from peft import load_peft_weights
-
-        weights = load_peft_weights(self.name, device="cpu")
+        weights = self._adapter_weights()
         return next(
             (len(w) for name, w in weights.items() if name.endswith(("score.weight", "classifier.weight"))), None
         )
@@ -151,7 +177,13 @@ def without_wrapper(model: Any) -> Any:
 def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) -> None:
     """Writes a model or, if it has one, just its adapter. Without `original_names`, tensors keep today's names."""
     if hasattr(model, "get_base_model"):
-        return model.save_pretrained(folder)
+        model.save_pretrained(folder, selected_adapters=[model.active_adapter])
+        # peft puts an adapter with any other name in a subfolder, where nothing looks for it.
+        if model.active_adapter != "default":
+            for file in (folder / model.active_adapter).iterdir():
+                file.replace(folder / file.name)
+            (folder / model.active_adapter).rmdir()
+        return
     settings = model.generation_config
     # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
     model.generation_config = type(settings)()

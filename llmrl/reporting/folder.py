@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,10 @@ def whole_or_nothing(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _name_of(value: Any) -> str:
+    return str(value).removeprefix("torch.")
+
+
 def _json_safe(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
@@ -78,8 +82,10 @@ class RunFolder:
         named = [self.path / name for name in ("metrics.jsonl", "final", "best")]
         return [path for path in named if path.exists()] + self.checkpoints()
 
-    def starting_point(self, resume: bool | str | Path | None, overwrite: bool, model: str) -> Path | None:
-        """The checkpoint to load, if any. Refuses whatever would lose results that the user has not given up."""
+    def starting_point(
+        self, resume: bool | str | Path | None, overwrite: bool, needed: Sequence[Path] = ()
+    ) -> Path | None:
+        """The checkpoint to load, if any. Refuses to lose results that the user has not given up, or `needed`."""
         if self.path.is_file():
             raise UsageError(f"output_dir {self.path} is a file.")
         checkpoints, results = self.checkpoints(), self._results()
@@ -102,7 +108,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Choose another output_dir, go on with resume_from_checkpoint, "
                 "or replace it with overwrite_output_dir."
             )
-        elif Path(model) in [path.resolve() for path in results]:
+        elif model := next((path for path in results if path.resolve() in needed), None):
             raise UsageError(
                 f"Starting afresh in {self.path} would delete the model {model}. Choose another output_dir."
             )
@@ -122,7 +128,7 @@ class RunFolder:
             with log.open("rb") as lines:
                 whole = (line for line in lines if line.endswith(b"\n"))
                 os.truncate(log, sum(len(line) for line in whole if json.loads(line)["step"] <= last_steps[log.stem]))
-        text = yaml.safe_dump(json.loads(json.dumps(config, default=str)), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(json.loads(json.dumps(config, default=_name_of)), sort_keys=False, allow_unicode=True)
         (self.path / "config.yaml").write_text(text, encoding="utf-8")
 
     def _logs(self) -> list[Path]:

@@ -17,6 +17,13 @@ from llmrl.packing import Packer
 from llmrl.types import Prompt, Tokens
 
 
+def _joined(prompt: Any, completion: Any) -> Prompt:
+    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+        return prompt + completion
+    continued = {**completion[0], "content": prompt[-1]["content"] + completion[0]["content"]}
+    return [*prompt[:-1], continued, *completion[1:]]
+
+
 class RewardModel:
     """Scores prompt and completion together, with the classifier's own tokenizer and chat template.
 
@@ -65,7 +72,7 @@ class RewardModel:
         )
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
-        sequences = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions)]
+        sequences = [self._encode(_joined(prompt, completion)) for prompt, completion in zip(prompts, completions)]
         scores = torch.empty(len(sequences))
         for part in Packer("rows", self._max_tokens).split_sequences(sequences):
             logits = self._logits([sequences[index] for index in part]).float().cpu()

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from llmrl.calls import in_background, is_async, time_limit
+from llmrl.calls import in_background, is_async, settled, time_limit
 from llmrl.errors import RunError
 from llmrl.rewards.loading import Reward
 from llmrl.types import Episode, Score, Task
@@ -69,7 +69,7 @@ class _Call:
     def result(self) -> Any:
         if self.future is None:
             with time_limit(self.timeout):
-                return self.reward.function(**self.arguments)
+                return settled(self.reward.function(**self.arguments))
         try:
             return self.future.result(max(self.started + self.timeout - time.monotonic(), 0))
         except TimeoutError as error:

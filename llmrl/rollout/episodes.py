@@ -61,8 +61,9 @@ class Play:
         """As in TRL, what `reset` returns is appended to the last message."""
         task = self._task
         assert isinstance(task.prompt, list)
-        last = task.prompt[-1]
-        prompt = [*task.prompt[:-1], {**last, "content": last["content"] + self._chat.defused(observation)}]
+        last, text = task.prompt[-1], self._chat.defused(observation)
+        addition = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
+        prompt = [*task.prompt[:-1], {**last, "content": last["content"] + addition}]
         rendered = self._chat.render(prompt, tools=task.tools)
         (ids,) = self._chat.encode([rendered])
         if self._limits.context is not None and len(ids) + self._limits.tokens > self._limits.context:

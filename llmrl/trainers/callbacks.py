@@ -6,6 +6,19 @@ from typing import Any
 from transformers import TrainerControl
 
 
+class _Arguments:
+    """The config, with what stock callbacks such as EarlyStoppingCallback look for in `TrainingArguments`."""
+
+    metric_for_best_model, greater_is_better, eval_strategy = "eval_reward", True, "steps"
+    load_best_model_at_end = False
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
 class Callbacks:
     def __init__(self, callbacks: Sequence[Any], trainer: Any) -> None:
         self._trainer = trainer
@@ -22,7 +35,7 @@ class Callbacks:
         trainer = self._trainer
         for callback in self._callbacks:
             returned = getattr(callback, event)(
-                trainer.args,
+                _Arguments(trainer.args),
                 trainer.state,
                 self.control,
                 model=trainer.model,

@@ -24,6 +24,7 @@ from llmrl.trainers.weights import ReplicatedWeights
 
 FORMAT_VERSION = 1
 _STATE, _OPTIMIZER, _CRITIC = "llmrl_state.json", "optimizer.safetensors", "critic.safetensors"
+_ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Store:
 
         def write() -> None:
             if not replace:
+                if (path / ("config.json" if hasattr(self._model, "peft_config") else _ADAPTER)).exists():
+                    raise UsageError(
+                        f"An adapter and a whole model would be mixed up in {path}. Choose another folder."
+                    )
+                (path / _CRITIC).unlink(missing_ok=True)
                 return self._write_model(path, critic)
             with whole_or_nothing(path) as folder:
                 self._write_model(folder, critic)
@@ -139,9 +145,7 @@ class Store:
         if hasattr(self._model, "peft_config"):
             from peft import set_peft_model_state_dict
 
-            adapter = self._model.active_adapter
-            file = path / ("" if adapter == "default" else adapter) / "adapter_model.safetensors"
-            set_peft_model_state_dict(self._model, load_file(file), adapter)
+            set_peft_model_state_dict(self._model, load_file(path / _ADAPTER), self._model.active_adapter)
             return
         weights = dict(self._model.named_parameters(remove_duplicate=False))
         missing = {id(weight): name for name, weight in weights.items()}

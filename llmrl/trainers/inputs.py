@@ -6,7 +6,7 @@ from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
-from llmrl.data.schedule import Schedule, read_tasks
+from llmrl.data.schedule import Schedule, digest, is_stream, read_tasks
 from llmrl.data.sources import open_dataset
 from llmrl.data.tasks import TaskReader, template_fields
 from llmrl.envs.world import World
@@ -15,6 +15,8 @@ from llmrl.models.loading import ModelSource
 from llmrl.models.traits import context_length
 from llmrl.rewards.loading import load_rewards
 from llmrl.rewards.scoring import Scorer
+from llmrl.seeds import derive_seed
+from llmrl.trainers.collector import seeded_globals
 from llmrl.types import Task
 
 
@@ -93,18 +95,42 @@ class Inputs:
         holdout = (config.eval_size or 0) if hold_out else 0
         if holdout:
             reader = replace(reader, max_completion_length=max(config.max_completion_length, self.eval_length))
-        return Schedule(rows, reader, seed=config.seed, shuffle=config.shuffle_dataset, holdout=holdout)
+        # A generator that draws from the global streams then holds out the same rows at each start.
+        with seeded_globals(derive_seed("holdout")):
+            return Schedule(
+                rows,
+                reader,
+                seed=config.seed,
+                shuffle=config.shuffle_dataset,
+                holdout=holdout,
+                prompts_are_tasks=not self._has_environment,
+            )
 
     def _blank_rows(self) -> Iterator[dict[str, Any]]:
         """For an environment whose reset writes the whole prompt."""
         for _ in range(self._config.eval_size or 1):
             yield {self._config.prompt_column: [{"role": "user", "content": ""}]}
 
-    def eval_tasks(self, eval_dataset: Any, schedule: Schedule | None = None) -> list[Task]:
-        """Those of `eval_dataset` or, without one, the rows that `schedule` holds out."""
+    def eval_tasks(self, eval_dataset: Any, schedule: Schedule | None = None, *, whole: bool = False) -> list[Task]:
+        """Those of `eval_dataset` or, without one, the rows that `schedule` holds out.
+
+        With `whole`, `eval_size` limits only a stream.
+        """
         if eval_dataset is None:
             if schedule is None or schedule.held_out or not (self._has_environment and self._config.eval_size):
                 return schedule.held_out if schedule else []
             eval_dataset = self._blank_rows
         rows, reader = self._open(eval_dataset, "eval_dataset", self._config.dataset_test_split, False)
-        return read_tasks(rows, replace(reader, max_completion_length=self.eval_length), self._config.eval_size)
+        limit = None if whole and not is_stream(rows) else self._config.eval_size
+        with seeded_globals(derive_seed("holdout")):
+            return read_tasks(rows, replace(reader, max_completion_length=self.eval_length), limit)
+
+    def identity(self) -> dict[str, str]:
+        """What a resumed run must share with its checkpoint, by name."""
+        chat, world = self.chat, self.world
+        rewards = [(reward.name, getattr(reward.function, "keywords", {})) for reward in self.rewards]
+        return {
+            "reward_funcs": digest(rewards),
+            "the tokenizer": digest([chat.tokenizer.chat_template, len(chat.tokenizer)]),
+            "tools or environment_factory": digest(world and world.outline),
+        }

@@ -56,6 +56,7 @@ class Learner:
             fused=True,
         )
         self._non_finite = 0
+        self.updates_begun = 0
 
     def plan(self, total_steps: int) -> None:
         """Starts afresh, with a schedule over `total_steps`."""
@@ -167,6 +168,7 @@ class Learner:
                 )
             return math.nan
         self._non_finite = 0
+        self.updates_begun += 1
         self.optimizer.step()
         self._weights.refresh()
         return norms[0]

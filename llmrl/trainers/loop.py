@@ -21,6 +21,8 @@ from llmrl.trainers.interrupts import Interrupts
 from llmrl.trainers.step import Experience, Stepper
 from llmrl.types import Task
 
+_MAX_UNSCORED_STEPS = 5
+
 
 class Loop:
     def __init__(
@@ -41,20 +43,24 @@ class Loop:
         self._interrupts = Interrupts(noted_only=self._ranks.size > 1)
         self.position = Position(beta=config.beta)
         self._saved_step = 0
-        self._mid_update = False
+        self._settled_updates = stepper.learner.updates_begun
+        self._unscored_steps = 0
 
-    def open(self, resume: bool | str | Path | None, recorded_config: Mapping[str, Any]) -> None:
+    def open(
+        self, resume: bool | str | Path | None, recorded_config: Mapping[str, Any], model_folders: Sequence[Path]
+    ) -> None:
         """Claims the run's folder, and loads the checkpoint if there is one to resume from."""
         config, folder = self._config, self._folder
         self._stepper.learner.plan(self._state.max_steps)
         checkpoint = self._ranks.on_main(
-            lambda: folder.starting_point(resume, config.overwrite_output_dir, recorded_config["model"])
+            lambda: folder.starting_point(resume, config.overwrite_output_dir, model_folders)
         )
         if checkpoint is not None:
             self.position = self._store.load_checkpoint(checkpoint)
             self._display.say(f"Resuming after step {self.position.step}, from {checkpoint}.")
         continues = checkpoint is not None and folder.holds(checkpoint)
         self._saved_step = self.position.step if continues else 0
+        self._state.best_metric = self.position.best_reward
         self._state.global_step, self._state.log_history = self.position.step, []
 
         def start() -> None:
@@ -89,20 +95,20 @@ class Loop:
         # A checkpoint taken on the way out may precede its step's evaluation.
         if self.position.step == 0 or self._is_due(config.eval_steps):
             self._evaluate()
-        while self.position.step < self._state.max_steps and not callbacks.take("should_training_stop"):
+        while not self._is_finished() and not callbacks.take("should_training_stop"):
             callbacks.call("on_step_begin")
             experience = self._stepper.explore(self.position)
             self._stop_if_signalled()
             with self._interrupts.held():
-                self._mid_update = True
-                self.position, metrics = self._stepper.learn(self.position, experience)
+                position, metrics = self._stepper.learn(self.position, experience)
                 self._ranks.on_main(lambda: self._record(metrics, experience))  # noqa: B023
-                self._mid_update = False
+                self.position, self._settled_updates = position, self._stepper.learner.updates_begun
             self._state.global_step = self.position.step
             self._state.epoch = self._stepper.schedule.epochs(self.position.cursor)
             self._state.log_history.append(metrics)
             callbacks.call("on_step_end")
             callbacks.call("on_log", logs=metrics)
+            self._stop_if_nothing_is_scored(experience)
             self._stop_if_signalled()
             if callbacks.take("should_evaluate") or self._is_due(config.eval_steps):
                 self._evaluate()
@@ -117,6 +123,18 @@ class Loop:
         with self._interrupts.held():
             self._store.save_model(self._folder.path / "final", replace=True)
         self._display.say(f"The trained model is in {self._folder.path / 'final'}.")
+
+    def _is_finished(self) -> bool:
+        # Resampling uses up the epochs in fewer steps than planned.
+        epochs = self._stepper.schedule.epochs(self.position.cursor)
+        out_of_rows = self._config.max_steps is None and epochs >= self._config.num_train_epochs
+        return out_of_rows or self.position.step >= self._state.max_steps
+
+    def _stop_if_nothing_is_scored(self, experience: Experience) -> None:
+        self._unscored_steps = self._unscored_steps + 1 if experience.metrics["reward"] is None else 0
+        if self._unscored_steps >= _MAX_UNSCORED_STEPS:
+            cause = experience.error or "every reward returned None"
+            raise RunError(f"No completion has been scored for {_MAX_UNSCORED_STEPS} steps: {cause}.")
 
     def _is_due(self, interval: int | None) -> bool:
         return bool(interval and self.position.step % interval == 0)
@@ -133,8 +151,7 @@ class Loop:
         self._folder.append("completions", {"step": step, **group_record(group, advantages)})
         self._trackers.log(metrics, step)
         self._display.step(metrics, self._state.max_steps)
-        errors = (episode.error for each in experience.groups for episode in each.episodes)
-        for warning in self._diagnosis.observe(metrics, group.episodes[0].text, next(filter(None, errors), None)):
+        for warning in self._diagnosis.observe(metrics, group.episodes[0].text, experience.error):
             self._display.warn(warning)
 
     def _evaluate(self) -> None:
@@ -148,16 +165,17 @@ class Loop:
 
         reward, best = metrics["eval_reward"], position.best_reward
         with self._interrupts.held():
-            if self._config.keep_best and reward is not None and (best is None or reward > best):
-                self._store.save_model(self._folder.path / "best", replace=True)
+            if reward is not None and (best is None or reward > best):
                 best = reward
+                if self._config.keep_best:
+                    self._store.save_model(self._folder.path / "best", replace=True)
             self._ranks.on_main(lambda: self._folder.append("evaluations", metrics))
             baseline = position.baseline if position.step else evaluation.prompt_rewards
             self.position = replace(position, baseline=baseline, best_reward=best, evaluated_step=position.step)
         self._trackers.log(metrics, position.step)
-        self._state.best_metric = best
         self._state.log_history.append(metrics)
         self._callbacks.call("on_evaluate", metrics=metrics)
+        self._state.best_metric = best
 
     def _save_checkpoint(self) -> None:
         if self.position.step == self._saved_step:
@@ -173,7 +191,8 @@ class Loop:
         """Keeps the finished steps, if the weights are still those of the last one."""
         # Other ranks join in the save only after an error that they all share.
         shared = self._ranks.size == 1 or isinstance(error, UsageError | RunError | KeyboardInterrupt | SystemExit)
-        if self._mid_update or not shared or not self._config.save_steps or not self.position.step:
+        mid_update = self._stepper.learner.updates_begun != self._settled_updates
+        if mid_update or not shared or not self._config.save_steps or not self.position.step:
             return
         try:
             self._save_checkpoint()

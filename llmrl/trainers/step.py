@@ -27,6 +27,11 @@ class Experience:
     stopwatch: Stopwatch
     started: float
 
+    @property
+    def error(self) -> str | None:
+        """The first that an environment raised."""
+        return next((episode.error for group in self.groups for episode in group.episodes if episode.error), None)
+
 
 def adapted_beta(beta: float, kl: float, target: float) -> float:
     """Ziegler et al.'s (2019) proportional controller, with their gain of 0.1."""

@@ -1,5 +1,6 @@
 """Builds the parts of a run from the user's arguments."""
 
+import inspect
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,7 +10,8 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from llmrl.config import TrainingConfig
-from llmrl.data.schedule import digest_tasks
+from llmrl.config.options import refuse_unknown
+from llmrl.data.schedule import digest
 from llmrl.errors import UsageError
 from llmrl.models.hardware import compute_dtype, reuse_freed_memory
 from llmrl.models.loading import without_wrapper
@@ -33,6 +35,8 @@ from llmrl.trainers.ranks import Ranks
 from llmrl.trainers.sharding import ShardedWeights
 from llmrl.trainers.step import Stepper
 from llmrl.trainers.weights import ReplicatedWeights
+
+_ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules", "use_rslora", "use_dora", "modules_to_save")
 
 
 def _recorded(given: Any) -> Any:
@@ -74,7 +78,9 @@ class Trainer:
         callbacks: list[Any] | None = None,
         tools: list[Any] | None = None,
         environment_factory: Any = None,
+        **unknown: Any,
     ) -> None:
+        refuse_unknown(unknown, inspect.signature(Trainer).parameters)
         args = self.config_class() if args is None else args
         if not isinstance(args, self.config_class):
             raise UsageError(f"{type(self).__name__} takes llmrl.{self.config_class.__name__}, not {type(args)}.")
@@ -99,6 +105,7 @@ class Trainer:
         self._arguments = {
             "model": inputs.source.name,
             "reward_funcs": _recorded(reward_funcs),
+            **({"peft_config": _recorded(peft_config)} if peft_config else {}),
             "tools": _recorded(tools),
             "environment_factory": _recorded(environment_factory),
             **{
@@ -121,11 +128,13 @@ class Trainer:
         fixed = (
             w for n, w in self.model.named_parameters() if not w.requires_grad or (args.beta and "lora_A" not in n)
         )
+        adapter = getattr(self.model, "active_peft_config", None)
         identity = {
             "the starting model": fingerprint(fixed),
             "train_dataset": self.survey.fingerprint,
-            "eval_dataset": digest_tasks(self.eval_tasks),
-            "reward_funcs": " ".join(reward.name for reward in inputs.rewards),
+            "eval_dataset": digest([(task.prompt, task.columns) for task in self.eval_tasks]),
+            "the adapter's config": digest([getattr(adapter, name, None) for name in _ADAPTER_SETTINGS]),
+            **inputs.identity(),
         }
 
         longest_prompt = max(*self.survey.lengths, *(len(task.prompt_ids) for task in self.eval_tasks), 0)
@@ -174,7 +183,7 @@ class Trainer:
         self._adopt_model()
         display = Display(enabled=self.ranks.is_main)
         loop = Loop(self.stepper, self._store, self.eval_tasks, self._callbacks, self._trackers, display)
-        loop.open(resume_from_checkpoint, self._arguments | asdict(self.args))
+        loop.open(resume_from_checkpoint, self._arguments | asdict(self.args), self._inputs.source.folders)
         display.say(self._summary())
         try:
             output = loop.run()
@@ -200,7 +209,7 @@ class Trainer:
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Metrics on `eval_dataset` or else the run's held-out prompts, with the change since training began."""
-        tasks = self.eval_tasks if eval_dataset is None else self._inputs.eval_tasks(eval_dataset)
+        tasks = self.eval_tasks if eval_dataset is None else self._inputs.eval_tasks(eval_dataset, whole=True)
         if not tasks:
             raise UsageError("There is nothing to evaluate on. Give eval_dataset, or set eval_size.")
         if not self._callbacks.running:

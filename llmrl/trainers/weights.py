@@ -71,7 +71,11 @@ class ReplicatedWeights:
     @contextmanager
     def for_sampling(self, engine: Engine) -> Iterator[None]:
         """Within the block, the engine can read the whole policy."""
-        yield
+        try:
+            yield
+        finally:
+            if engine.is_local:
+                engine.sync_weights()  # drops its reordered copies, so that the update can use their memory
 
     def whole(self, tensor: Tensor) -> Tensor:
         """A master, or optimizer state shaped like one, in full."""

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from llmrl.cli import main
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.config import GRPOConfig, PPOConfig
 from llmrl.references import is_reference, resolve
-from tests.tiny import read_log, relative_error
+from tests.tiny import read_log, relative_error, spied_run
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 REWARDS = """
@@ -143,3 +144,27 @@ def test_every_recipe_parses(recipe, monkeypatch):
     assert isinstance(config, PPOConfig) == recipe.stem.endswith("_ppo")
     named = [name for value in given.values() for name in (value if isinstance(value, list) else [value])]
     assert all(callable(resolve(name)) for name in named if is_reference(name))
+
+
+def test_lists_may_be_typed_as_several_values():
+    flags = ["--reward_funcs", "a", "b.py:c", "--reward_weights", "1", "-0.5", "--stop_strings", "</answer>"]
+    given, config = parse("grpo", "", GRPOConfig, {}, [*flags, "--lora_target_modules", "q_proj", "v_proj"])
+    assert (given["reward_funcs"], config.reward_weights) == (["a", "b.py:c"], [1, -0.5])
+    assert (config.stop_strings, config.lora_target_modules) == (["</answer>"], ["q_proj", "v_proj"])
+
+
+def test_a_preset_flag_wins_over_a_runs_resolved_config(options):
+    main(["grpo", *options, "--preset", "grpo"])
+    _, config = parse("grpo", "", GRPOConfig, {}, ["--config", "run/config.yaml", "--preset", "dr_grpo"])
+    assert (config.normalizer, config.beta) == ("constant", 0)
+
+
+def test_a_config_never_points_at_a_script_that_would_train_again(tmp_path, monkeypatch, capsys):
+    script = types.ModuleType("__main__")
+    script.__file__ = tmp_path / "train.py"
+    script.__file__.write_text("def judge(texts):\n    return [len(text) for text in texts]\n")
+    exec(script.__file__.read_text(), vars(script))
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    spied_run(tmp_path / "run", rewards=script.judge)
+    assert main(["eval", "--config", str(tmp_path / "run/config.yaml")]) == 2
+    assert "reward_funcs was passed in Python" in capsys.readouterr().err

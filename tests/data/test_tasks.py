@@ -39,6 +39,7 @@ def test_template_and_system_prompt():
         ({"rows": [{"question": "a"}]}, "no column 'prompt', only 'question'.*prompt_column"),
         ({"rows": [*ROWS, {"prompt": None}]}, "row 7: A prompt must be text"),
         ({"rows": ["just text"]}, "must be a dict"),
+        ({"rows": [{"prompt": "What is this?", "image": {"bytes": b""}}]}, "text alone"),
         ({"rows": iter(ROWS)}, "only once"),
         ({"rows": {"train": ROWS}}, "one split"),
         ({"rows": lambda: (yield from ROWS), "max_steps": None}, "set max_steps"),
@@ -89,7 +90,9 @@ def test_each_epoch_has_each_row_once_and_the_cursor_is_the_whole_state(wrap):
 
 @pytest.mark.parametrize("wrap", [list, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
 def test_held_out_rows_are_never_trained_on_even_when_repeated(wrap):
-    schedule = Schedule(wrap(ROWS * 3), reader(), seed=1, shuffle=True, holdout=2)
+    schedule = Schedule(
+        wrap([{"id": number, **row} for number, row in enumerate(ROWS * 3)]), reader(), seed=1, shuffle=True, holdout=2
+    )
     trained, held_out = set(prompts(schedule.draw(0, 50)[0])), set(prompts(schedule.held_out))
     assert len(schedule.held_out) == 2
     assert trained == {row["prompt"] for row in ROWS} - held_out
@@ -107,3 +110,15 @@ def test_an_unseeded_generator_can_be_resumed(tmp_path, monkeypatch):
 
 def test_epochs_decide_the_number_of_steps(tmp_path):
     assert make_trainer(tmp_path, max_steps=None, num_train_epochs=1.5, prompts_per_step=4).state.max_steps == 3
+
+
+def test_resampling_stays_within_the_epochs(tmp_path):
+    trainer, _ = spied_run(tmp_path, rewards=lambda texts: [0] * len(texts), max_steps=None, max_resamples=2)
+    assert (trainer.state.global_step, trainer.state.epoch) == (1, 1)
+
+
+def test_a_shuffled_stream_is_shuffled_anew_each_epoch():
+    stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset().shuffle(seed=0)
+    drawn = prompts(Schedule(stream, reader(), seed=0, shuffle=True).draw(0, 12)[0])
+    assert drawn[:6] != drawn[6:] and sorted(drawn[:6]) == sorted(drawn[6:])
+    assert [row["prompt"] for row in stream] == drawn[:6]

@@ -350,3 +350,16 @@ def test_the_calculator_recipe_parses_and_never_evaluates():
     for text in ("__import__('os')", "9**9**9", "'a' * 3"):
         with pytest.raises(ValueError, match="only numbers"):
             calculate(text)
+
+
+def test_a_run_stops_once_nothing_is_scored_any_more(tmp_path):
+    class Dying(Game):
+        def reset(self, seed):
+            assert trainer.state.global_step == 0, "server gone"
+            return super().reset(seed)
+
+    rows = [{"prompt": "Play"}] * 4
+    trainer = make_trainer(tmp_path, **game_options(Dying, rows=rows, eval_size=2, max_steps=20, save_steps=50))
+    with pytest.raises(RunError, match="scored for 5 steps: AssertionError: server gone"):
+        trainer.train()
+    assert (tmp_path / "checkpoint-6").is_dir()

@@ -91,3 +91,9 @@ def test_from_pairs_through_trl_to_ppo(tmp_path, model_folder, as_chat):
     scores = RewardModel(tmp_path / "reward_model", precision="fp32")([pair["prompt"] for pair in pairs] * 2, replies)
     assert scores == pytest.approx(expected, abs=1e-4)
     assert read_log(tmp_path / "ppo")[0]["updates"] == 1
+
+
+def test_a_continued_assistant_message_is_scored_as_one():
+    judge, question = RewardModel(make_classifier(), make_tokenizer()), {"role": "user", "content": "Q"}
+    start, rest, whole = ({"role": "assistant", "content": text} for text in ("So", " yes", "So yes"))
+    assert judge([[question, start]], [[rest]]) == judge([[question]], [[whole]])

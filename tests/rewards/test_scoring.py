@@ -159,3 +159,10 @@ def test_rewards_by_name_with_arguments(tmp_path):
 def test_bad_names(spec, message):
     with pytest.raises(UsageError, match=message):
         load_rewards(spec, None)
+
+
+def test_a_plain_wrapper_around_an_async_reward_is_awaited():
+    async def ones(texts):
+        return [1] * len(texts)
+
+    assert totals(lambda texts: ones(texts)) == [1] * 4

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from llmrl.trainers.evaluation import Evaluation, mean_interval, pass_at_k
 from llmrl.types import Episode, Group, Score, Task
@@ -86,3 +86,13 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward")
     assert [event.step for event in events] == [1, 2]
     assert [event.value for event in events] == pytest.approx([step["reward"] for step in read_log(tmp_path)])
+
+
+def test_early_stopping(tmp_path):
+    def peaks_at_step_2(texts, trainer_state):
+        return [-abs(trainer_state.global_step - 2)] * len(texts)
+
+    options = {"callbacks": [EarlyStoppingCallback(2)], "eval_steps": 1, "eval_size": 2, "max_steps": 9}
+    trainer, _ = spied_run(tmp_path, rewards=peaks_at_step_2, **options)
+    assert trainer.state.global_step == 4
+    assert trainer.evaluate(ROWS)["eval_prompts"] == len(ROWS)

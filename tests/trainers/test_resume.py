@@ -7,12 +7,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from llmrl import RunError, UsageError
 from llmrl.trainers import checkpoint
-from tests.tiny import ROWS, Spy, flat_weights, low_ids, make_model, make_trainer, read_log, relative_error, spied_run
+from tests.tiny import (
+    ROWS,
+    Spy,
+    flat_weights,
+    low_ids,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    read_log,
+    relative_error,
+    spied_run,
+)
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 # Three steps an epoch, and every kind of state that a run has.
@@ -158,6 +170,8 @@ def test_a_used_folder_is_refused_unless_overwritten(tmp_path):
         ({"rewards": noisy}, "reward_funcs is not the same"),
         ({"model": make_model(seed=9)}, "starting model is not the same"),
         ({"kind": "ppo"}, "GRPOConfig"),
+        ({"tokenizer": make_tokenizer(template="other")}, "tokenizer is not the same"),
+        ({"peft_config": LoraConfig()}, "adapter's config is not the same"),
     ],
 )
 def test_an_unsound_resume_names_the_difference(tmp_path, change, message):
@@ -206,3 +220,19 @@ def test_a_later_format_is_refused(tmp_path):
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": checkpoint.FORMAT_VERSION + 1}))
     with pytest.raises(UsageError, match="later release"):
         fixture_trainer(tmp_path).train(True)
+
+
+def test_a_failure_in_the_update_before_any_optimizer_step_loses_nothing(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=4, save_steps=100)
+    trainer.model.lm_head.weight.register_hook(lambda gradient: gradient * (2 / (2 - trainer.state.global_step)))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert (tmp_path / "checkpoint-2").is_dir()
+
+
+def test_a_failure_after_part_of_a_steps_updates_saves_no_mixture(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=4, save_steps=100, num_minibatches=2)
+    trainer.learner.optimizer.register_step_post_hook(lambda *_: 1 / (2 - trainer.state.global_step))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert not list(tmp_path.glob("checkpoint*"))

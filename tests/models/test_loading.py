@@ -1,0 +1,61 @@
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from llmrl import UsageError
+from llmrl.models.loading import ModelSource
+from tests.tiny import make_config, make_model, make_trainer, relative_error, save, spied_run
+
+IDS, CPU = torch.tensor([[5, 60, 7, 80]]), torch.device("cpu")
+
+
+def lora():
+    return LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+
+
+@pytest.mark.parametrize("made_with", [transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM])
+def test_a_multimodal_checkpoint_keeps_its_class_and_its_adapters(tmp_path, made_with):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=make_config("qwen3_5_text").to_dict(), vision_config=vision)
+    base = save(transformers.Qwen3_5ForConditionalGeneration(config), tmp_path / "base")
+    assert type(ModelSource(base).load(torch.float32, CPU)) is transformers.Qwen3_5ForConditionalGeneration
+    adapted = get_peft_model(made_with.from_pretrained(base), lora()).eval()
+    loaded = ModelSource(save(adapted, tmp_path / "adapter")).load(torch.float32, CPU)
+    assert relative_error(loaded(IDS).logits, adapted(IDS).logits) < 1e-5
+
+
+def test_an_adapter_that_does_not_fit_is_refused(tmp_path, model_folder):
+    save(get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model_folder), lora()), tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file({name.replace("layers", "blocks"): weight for name, weight in load_file(file).items()}, file)
+    with pytest.raises(UsageError, match="does not fit"):
+        ModelSource(tmp_path).load(torch.float32, CPU)
+
+
+def test_a_model_that_an_earlier_trainer_adapted_is_refused(tmp_path):
+    model = make_model()
+    make_trainer(tmp_path, model=model, use_peft=True)
+    with pytest.raises(UsageError, match="no PeftModel around it"):
+        make_trainer(tmp_path, model=model, use_peft=True)
+
+
+def test_a_named_adapter_is_saved_where_peft_looks(tmp_path):
+    trainer, _ = spied_run(tmp_path, model=get_peft_model(make_model(), lora(), adapter_name="rl"), save_steps=1)
+    loaded = PeftModel.from_pretrained(make_model(), tmp_path / "final")
+    assert relative_error(loaded(IDS).logits, trainer.model(IDS).logits) < 1e-5
+
+
+def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
+    make_trainer(tmp_path, use_peft=True).save_model(tmp_path / "model")
+    with pytest.raises(UsageError, match="mixed up"):
+        make_trainer(tmp_path).save_model(tmp_path / "model")
+
+
+def test_overwriting_spares_the_base_of_a_loaded_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    spied_run("run")
+    model = transformers.AutoModelForCausalLM.from_pretrained("run/final")
+    with pytest.raises(UsageError, match="would delete the model"):
+        spied_run("run", model=model, use_peft=True, overwrite_output_dir=True)
