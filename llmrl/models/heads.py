@@ -56,21 +56,29 @@ class _LogSoftmaxAt(torch.autograd.Function):
             chosen[rows] = logprobs.gather(1, actions[rows, None]).squeeze(1)
             if with_entropy:
                 entropies[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
-        ctx.save_for_backward(logits, actions, entropies)
+        ctx.save_for_backward(logits, actions, chosen, entropies)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         return chosen, entropies
 
     @staticmethod
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, actions, entropies = ctx.saved_tensors
-        chosen_grad, entropy_grad = chosen_grad[:, None] / ctx.temperature, entropy_grad[:, None] / ctx.temperature
+        logits, actions, chosen, entropies = ctx.saved_tensors
+        chosen_grad, entropy_grad = chosen_grad / ctx.temperature, entropy_grad / ctx.temperature
         logits_grad = torch.empty_like(logits)
         for rows in _slices(logits):
-            scores = tempered(logits[rows], ctx.temperature)
-            factor = chosen_grad[rows]
+            # The softmax works in fp32 inside, and its result is about to be rounded anyway.
+            scores = (
+                logits[rows]
+                if ctx.temperature == 1 and not ctx.with_entropy
+                else tempered(logits[rows], ctx.temperature)
+            )
+            factor = chosen_grad[rows, None]
             if ctx.with_entropy:
-                factor = factor + entropy_grad[rows] * (scores.log_softmax(-1) + entropies[rows, None])
-            logits_grad[rows] = scores.softmax(-1).mul_(-factor).scatter_add_(1, actions[rows, None], chosen_grad[rows])
+                factor = factor + entropy_grad[rows, None] * (scores.log_softmax(-1) + entropies[rows, None])
+            torch.mul(scores.softmax(-1), -factor.to(scores.dtype), out=logits_grad[rows])
+        # For the chosen token that would lose 1 - p to rounding.
+        own = -chosen_grad * chosen.expm1() - entropy_grad * chosen.exp() * (chosen + entropies)
+        logits_grad.scatter_(1, actions[:, None], own[:, None].to(logits.dtype))
         return logits_grad, None, None, None
 
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from llmrl.models.heads import ValueHead, token_logprobs
+from llmrl.models.norms import use_lean_norms
 from llmrl.models.traits import Traits, adopt
 from llmrl.models.tree_attention import TreeLayout
 from llmrl.models.trunk import hidden_states
@@ -63,6 +64,8 @@ class Network(nn.Module):
         traits = adopt(private, max_length)
         if traits.plain_reason:
             logger.warning("%s takes the slower, plain path: %s.", type(model).__name__, traits.plain_reason)
+        else:
+            use_lean_norms(private)
         return cls(private, traits)
 
     def fork(self, role: Literal["reference", "critic"]) -> "Network":

@@ -16,7 +16,7 @@ from llmrl.types import Batch, Episode
 T = TypeVar("T")
 
 # On a CPU, larger passes are no faster for each token. They pay only by repeating a long prefix less often.
-_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1280, 6
+_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 2048, 6
 _GPU_TOKENS = 32768
 
 
@@ -25,7 +25,7 @@ def _activation_bytes(network: Network, checkpointing: bool) -> int:
     config = network.config
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    layer = (16 * config.hidden_size + 4 * inner) * network.dtype.itemsize
+    layer = (14 * config.hidden_size + 4 * inner) * network.dtype.itemsize
     if checkpointing:
         return 2 * layer + config.num_hidden_layers * config.hidden_size * network.dtype.itemsize
     return layer * config.num_hidden_layers
