@@ -5,5 +5,5 @@ reward_funcs: recipes/addition.py:correct
 system_prompt: Answer briefly.
 eval_size: 200
 max_completion_length: 32
-max_steps: 50
+max_steps: 40
 output_dir: runs/addition_grpo

@@ -5,6 +5,6 @@ reward_funcs: recipes/addition.py:correct
 system_prompt: Answer briefly.
 eval_size: 200
 max_completion_length: 32
-max_steps: 50
+max_steps: 30
 critic: shared
 output_dir: runs/addition_ppo

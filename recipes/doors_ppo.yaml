@@ -8,6 +8,6 @@ max_turn_length: 6
 learning_rate: 2.0e-5
 beta: 0.02
 critic: shared
-max_steps: 40
+max_steps: 30
 eval_size: 100
 output_dir: runs/doors_ppo

@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from llmrl.errors import RunError, UsageError
+from llmrl.reporting.display import printable
 
 _COMMANDS = {
     "grpo": "train with GRPO or one of its relatives",
@@ -27,7 +28,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return importlib.import_module(f"llmrl.cli.{command}").main(argv[1:]) or 0
     except (UsageError, RunError) as error:
-        print(f"llmrl {command}: error: {error}", file=sys.stderr)
+        # The message may quote a dataset or a model.
+        print(f"llmrl {command}: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

@@ -102,6 +102,7 @@ def test_check(options, capsys, more, code, words):
         (["--per_device_train_batch_size", "1"], "prompts_per_step"),
         (["--config", "nowhere.yaml"], "Cannot read nowhere.yaml"),
         (["--train_dataset", "nowhere.jsonl"], "no such file"),
+        (["--train_dataset", "\x1b[2J.jsonl"], r"\x1b[2J.jsonl: no such file"),
         (["--report_to", "mlflow"], "tensorboard"),
     ],
 )

@@ -10,7 +10,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from llmrl.errors import RunError, UsageError
+from llmrl import Feedback, RunError, UsageError
 from llmrl.models.network import Network
 from llmrl.rollout import vllm_export, vllm_http
 from llmrl.rollout.engine import Request, Sampling
@@ -439,3 +439,19 @@ def test_full_weights_are_a_checkpoints_in_the_servers_precision(tmp_path, famil
     model.bfloat16().save_pretrained(tmp_path / "theirs")
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "theirs"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@adapter_or_full
+def test_episodes_of_several_turns(serve, tmp_path, use_peft):
+    class Thrice:
+        def reset(self):
+            self.turn = 0
+            return "Go."
+
+        def on_reply(self, text):
+            self.turn += 1
+            return Feedback("More.", reward=len(text), done=self.turn == 3)
+
+    options = {"environment_factory": Thrice, "max_completion_length": 60, "max_turn_length": 2, "max_steps": 2}
+    trainer_on(serve(), tmp_path, "ppo", use_peft=use_peft, prompts_per_step=1, **options).train()
+    assert [(step["episodes/mean_turns"], step[GAP] < 1e-4) for step in read_log(tmp_path)] == [(3, True)] * 2
