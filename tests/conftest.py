@@ -4,6 +4,8 @@ import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Importing bitsandbytes would otherwise ask the hub for a kernel, on some CPUs.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 # Tiny models gain nothing from threads, and tests that start processes would oversubscribe the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -13,8 +15,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def portable_device(request, monkeypatch):
-    if "gpu" not in request.keywords:
+    if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    elif not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from llmrl.models.attention_choice import LayoutClass, choose_layout
 from llmrl.models.heads import ValueHead, token_logprobs
 from llmrl.models.norms import use_lean_norms
+from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
 from llmrl.models.traits import Traits, adopt
 from llmrl.models.tree_attention import TreeLayout
 from llmrl.models.trunk import hidden_states
@@ -34,8 +36,9 @@ class Outputs(NamedTuple):
 
 
 def rebuild(model: Any, weight_for: Callable[[str, nn.Parameter], nn.Parameter]) -> Any:
-    """New modules around the chosen weights and the same buffers, with dropout off."""
+    """New modules around the chosen weights and the same buffers and quantization scales, with dropout off."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
+    memo.update({id(layer.quant_state): layer.quant_state for layer in quantized_layers(model)})
     memo.update({id(weight): weight_for(name, weight) for name, weight in model.named_parameters()})
     return copy.deepcopy(model, memo).eval()
 
@@ -46,6 +49,7 @@ class Network(nn.Module):
         self.model = model
         self.traits = traits
         self.value_head: ValueHead | None = None
+        self.layout_class: LayoutClass = TreeLayout
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.config = model.config.get_text_config()
@@ -56,11 +60,13 @@ class Network(nn.Module):
         kept = set(model._keep_in_fp32_modules_strict or ())
 
         def cast(name: str, weight: nn.Parameter) -> nn.Parameter:
-            if weight.dtype == dtype or not weight.is_floating_point() or kept.intersection(name.split(".")):
+            is_numbers = weight.is_floating_point() and not is_quantized(weight)
+            if weight.dtype == dtype or not is_numbers or kept.intersection(name.split(".")):
                 return weight
             return nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
 
         private = rebuild(model, cast)
+        compute_in(private, dtype)
         traits = adopt(private, max_length)
         if traits.plain_reason:
             logger.warning("%s takes the slower, plain path: %s.", type(model).__name__, traits.plain_reason)
@@ -117,7 +123,7 @@ class Network(nn.Module):
         return self.traits.finish_logits(self.model.get_output_embeddings()(hidden))
 
     def _hidden(self, batch: Batch) -> Tensor:
-        layout = TreeLayout(batch.tree, self.device) if batch.tree else None
+        layout = self.layout_class(batch.tree, self.device) if batch.tree else None
         hidden = hidden_states(self.model, batch.input_ids.to(self.device), layout)
         return hidden.index_select(0, batch.source.to(self.device))
 
@@ -149,3 +155,11 @@ class Networks:
     @property
     def trained(self) -> dict[str, Network]:
         return {"policy": self.policy, **({"critic": self.critic} if self.critic else {})}
+
+    def choose_attention(self, device: torch.device) -> None:
+        """Gives every network the fastest attention that is right on `device`, where they will run."""
+        networks = [network for network in (self.policy, self.reference, self.critic) if network]
+        kinds = {kind for network in networks for kind in network.traits.attention.values()}
+        layout_class = choose_layout(kinds, self.policy.dtype, device)
+        for network in networks:
+            network.layout_class = layout_class

@@ -20,14 +20,24 @@ class CacheShape(NamedTuple):
     value_dim: int
 
 
+class AttentionKind(NamedTuple):
+    shape: CacheShape
+    group: int  # queries for each key head
+    scoring: Scoring
+
+
 @dataclass(frozen=True)
 class Traits:
     plain_reason: str | None  # why the model cannot be packed; None where it can
-    cache_shapes: dict[int, CacheShape]  # by layer, on the packed path
+    attention: dict[int, AttentionKind]  # by layer, on the packed path
     length_sensitive: bool  # the longest row of a batch changes the others' results
     context: int | None  # most tokens in one sequence
     logit_scale: float = 1.0
     logit_cap: float | None = None
+
+    @property
+    def cache_shapes(self) -> dict[int, CacheShape]:
+        return {layer: kind.shape for layer, kind in self.attention.items()}
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         if self.logit_scale != 1:
@@ -69,11 +79,11 @@ def adopt(model: Any, max_length: int | None) -> Traits:
     try:
         if length_sensitive:
             raise UnsupportedAttention(f"its position encoding changes once a sequence passes {switch} tokens")
-        reason, shapes = None, _try_packing(model, config)
+        reason, kinds = None, _try_packing(model, config)
     except UnsupportedAttention as error:
         model.set_attn_implementation(own)
-        reason, shapes = str(error), {}
-    return Traits(reason, shapes, length_sensitive, context, scale, cap)
+        reason, kinds = str(error), {}
+    return Traits(reason, kinds, length_sensitive, context, scale, cap)
 
 
 def _position_switch(config: Any) -> int | None:
@@ -109,11 +119,12 @@ class _Recorder(TreeLayout):
     def __init__(self, tree: Tree, device: torch.device) -> None:
         super().__init__(tree, device)
         self.windows: list[tuple[int, int | None]] = []
-        self.shapes: dict[int, CacheShape] = {}
+        self.kinds: dict[int, AttentionKind] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.windows.append((layer, scoring.window))
-        self.shapes[layer] = CacheShape(len(key), key.shape[-1], value.shape[-1])
+        shape = CacheShape(len(key), key.shape[-1], value.shape[-1])
+        self.kinds[layer] = AttentionKind(shape, query.shape[2], scoring)
         return super().attend(layer, query, key, value, scoring)
 
 
@@ -128,7 +139,7 @@ def _declared_windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _try_packing(model: Any, config: Any) -> dict[int, CacheShape]:
+def _try_packing(model: Any, config: Any) -> dict[int, AttentionKind]:
     windows = _declared_windows(config)
     if not model.is_backend_compatible() or any(isinstance(module, nn.Conv1d) for module in model.modules()):
         raise UnsupportedAttention("it mixes tokens outside transformers' attention interface")
@@ -148,4 +159,4 @@ def _try_packing(model: Any, config: Any) -> dict[int, CacheShape]:
         raise UnsupportedAttention("its layers and their windows are not those that its config declares")
     if not agree(actual, expected, model.dtype):
         raise UnsupportedAttention("a packed forward pass differs from its own")
-    return recorder.shapes
+    return recorder.kinds

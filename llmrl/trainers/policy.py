@@ -7,6 +7,7 @@ import torch
 from llmrl.config import TrainingConfig
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
+from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
 from llmrl.trainers.collector import seeded_globals
 
 
@@ -28,6 +29,9 @@ def load_trainable(
     """The model with its trainable weights in fp32, where small updates do not round away."""
     adapter = wants_adapter(source, config, peft_config)
     model = source.load(dtype if adapter else torch.float32, device)
+    if not adapter and quantized_layers(model):
+        raise UsageError("Quantized weights cannot be trained. Set use_peft to train an adapter on them.")
+    keep_trainable(model)
     if adapter and not source.has_adapter:
         from peft import LoraConfig, get_peft_model
 
@@ -49,6 +53,6 @@ def load_trainable(
         raise UsageError(f"The model has nothing to train. {advice}.")
     # LoRA layers convert their own inputs. Any other mix of precisions would break the model's own forward pass.
     for weight in trainable.values() if all("lora_" in name for name in trainable) else model.parameters():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and not is_quantized(weight):
             weight.data = weight.data.float()
     return model

@@ -144,6 +144,7 @@ class Trainer:
         engine = None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, ranks.device)
         reference = policy.fork("reference") if args.beta else None
         self.networks = Networks(policy, reference, self._add_critic(policy, max_length))
+        self.networks.choose_attention(ranks.device)
         if args.gradient_checkpointing or any(
             getattr(layer, "gradient_checkpointing", False) for layer in policy.layers
         ):

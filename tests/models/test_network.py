@@ -50,7 +50,7 @@ def errors(model, network, temperature=0.7):
     expected = distributions[range(len(actions)), actions], -(distributions.exp() * distributions).sum(-1)
     outputs = [network(each, temperature=temperature, with_entropy=True) for each in batches]
     actual = torch.cat([each.logprobs for each in outputs]), torch.cat([each.entropies for each in outputs])
-    mix = torch.randn(2, len(actions), generator=torch.Generator().manual_seed(0))
+    mix = torch.randn(2, len(actions), generator=torch.Generator().manual_seed(0)).to(model.device)
     gradients = []
     for results in (actual, expected):
         model.zero_grad()
