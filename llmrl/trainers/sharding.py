@@ -1,6 +1,6 @@
 """Where the weights live under FSDP2: each rank holds a slice of the policy, the reference and the critic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from llmrl.errors import UsageError
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network, Networks
+from llmrl.models.quantized import quantized_layers
 from llmrl.rollout.engine import Engine
 from llmrl.trainers.ranks import Ranks
 from llmrl.trainers.weights import ReplicatedWeights
@@ -21,10 +23,29 @@ def _empty(weight: nn.Parameter) -> None:
     weight.data = weight.data.new_empty(0)
 
 
+def _replace_weights(network: Network, sources: Mapping[str, nn.Parameter]) -> None:
+    """Gives `network` parameters that nothing else refers to, in fp32 where trained, from `sources` if named there.
+
+    FSDP moves each layer's parameters to the device in place before it slices them. Any other reference would
+    keep them there whole.
+    """
+
+    def private(name: str, weight: nn.Parameter) -> nn.Parameter:
+        data = sources.get(name, weight).float() if weight.requires_grad else weight
+        return nn.Parameter(data.detach(), weight.requires_grad)
+
+    replacements = {id(weight): private(name, weight) for name, weight in network.named_parameters()}
+    for module in network.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, replacements[id(weight)])
+
+
 class ShardedWeights(ReplicatedWeights):
     """While training runs, the user's model is a shell. A rollout gathers the policy, and then lets it go."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
+        if quantized_layers(model):
+            raise UsageError("A quantized base cannot be sharded. Launch with recipes/accelerate/ddp.yaml.")
         self._ranks, self.version = ranks, 0
         self._mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         self._own = dict(without_wrapper(model).named_parameters())
@@ -43,23 +64,18 @@ class ShardedWeights(ReplicatedWeights):
 
     def _shard(self, network: Network, is_policy: bool) -> None:
         own = {f"model.{name}": weight for name, weight in self._own.items()} if is_policy else {}
-        masters = {
-            id(weight): nn.Parameter(own.get(name, weight).detach().float())
-            for name, weight in network.named_parameters()
-            if weight.requires_grad
-        }
-        for module in network.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                setattr(module, name, masters.get(id(weight), weight))
+        _replace_weights(network, own)
+        # FSDP would move the buffers in place, and the user's model shares them.
+        network.move_buffers(self._ranks.device)
+        is_trained = any(weight.requires_grad for weight in network.parameters())
         precision = MixedPrecisionPolicy(network.dtype, torch.float32, cast_forward_inputs=False)
         for module in (*reversed(network.layers), network):
             # FSDP keeps the embeddings and the head gathered for a backward pass, which a reference never has.
-            eagerly = None if masters else True
+            eagerly = None if is_trained else True
             sharded = fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=eagerly)
             # Each action's weight already holds the normaliser, so ranks' gradients add up.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-        network.move_buffers(self._ranks.device)
 
     def refresh(self) -> None:
         self.version += 1
