@@ -1,5 +1,9 @@
 """The built-in engine: each distinct prefix is prefilled once, and replies join and leave the batch one by one."""
 
+import logging
+from dataclasses import dataclass
+from functools import cached_property, partial
+
 import torch
 
 from llmrl.models.hardware import working_memory
@@ -9,9 +13,23 @@ from llmrl.models.trunk import hidden_states
 from llmrl.packing import Packer, build_tree
 from llmrl.rollout.cache import Bank
 from llmrl.rollout.engine import Reply, Request, Sampling
+from llmrl.rollout.graph_check import replay_works
+from llmrl.rollout.graphs import Recorder, ReplayedDecoder, recorder_for
 from llmrl.rollout.layouts import DecodeLayout, PrefillLayout
 from llmrl.rollout.sampling import Draft, extend
 from llmrl.rollout.scheduler import Scheduler, Seat
+
+logger = logging.getLogger("llmrl")
+
+_MIN_PASS_TOKENS = 256
+
+
+@dataclass
+class Budget:
+    """A rollout that runs out of memory lowers this, for itself and for those that follow."""
+
+    cache_tokens: int | None  # None for as many as the free memory holds
+    pass_tokens: int
 
 
 class BuiltinEngine:
@@ -20,32 +38,48 @@ class BuiltinEngine:
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self._network = view
         self._reordered = reorder_linears(view.model, device)
-        self._max_cache_tokens = max_cache_tokens
+        # Past this size a pass is no faster for each token, and only takes more memory.
+        self._budget = Budget(max_cache_tokens, 2048 if device.type == "cpu" else 16384)
 
     def sync_weights(self) -> None:
         for layer in self._reordered:
             layer.forget()
 
     def start(self, sampling: Sampling) -> "BuiltinRollout":
+        return BuiltinRollout(self._network, self._budget, sampling, self._recorder)
+
+    @cached_property
+    def _recorder(self) -> Recorder | None:
+        """Checked as the first rollout starts, since a sharded policy is not on the device before."""
         network = self._network
-        shapes = network.traits.cache_shapes.values()
-        token_bytes = sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes) * network.dtype.itemsize
-        return BuiltinRollout(
-            network, sampling, self._max_cache_tokens or working_memory(network.device) // token_bytes
-        )
+        record = recorder_for(network.device)
+        start = partial(BuiltinRollout, network, Budget(None, _MIN_PASS_TOKENS))
+        return record if record and replay_works(network, record, start) else None
+
+
+def _affordable_tokens(network: Network) -> int:
+    shapes = network.traits.cache_shapes.values()
+    token_bytes = sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in shapes) * network.dtype.itemsize
+    return working_memory(network.device) // token_bytes
 
 
 class BuiltinRollout:
-    def __init__(self, network: Network, sampling: Sampling, max_cache_tokens: int) -> None:
-        self._network, self._sampling = network, sampling
-        # Past these sizes a pass is no faster for each token, and only takes more memory.
-        on_cpu = network.device.type == "cpu"
-        max_seats, self._max_pass_tokens, growth = (256, 2048, 32) if on_cpu else (1024, 16384, 128)
-        self._scheduler = Scheduler(max_cache_tokens, max_seats)
-        self._prefixes, self._own = (
-            Bank(network.traits.cache_shapes, network.dtype, network.device, growth) for _ in range(2)
-        )
+    def __init__(self, network: Network, budget: Budget, sampling: Sampling, record: Recorder | None) -> None:
+        self._network, self._budget, self._sampling, self._record = network, budget, sampling, record
+        max_seats, self._growth = (256, 32) if network.device.type == "cpu" else (1024, 128)
+        self._scheduler = Scheduler(budget.cache_tokens or _affordable_tokens(network), max_seats)
         self._drafts: dict[int, Draft] = {}
+        self._evicted: dict[int, Draft] = {}
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        network, record = self._network, self._record
+        # Each resize costs a new recording, which is dearer than a few idle rows.
+        min_fill = 0.0 if record else 0.75
+        self._prefixes, self._own = (
+            Bank(network.traits.cache_shapes, network.dtype, network.device, self._growth, min_fill) for _ in range(2)
+        )
+        self._replayed = ReplayedDecoder(network, self._prefixes, self._own, record) if record else None
 
     @property
     def busy(self) -> bool:
@@ -61,23 +95,50 @@ class BuiltinRollout:
         self._scheduler.release(key)
 
     def close(self) -> None:
-        self._prefixes.layers.clear()
-        self._own.layers.clear()
+        self._empty_cache()
 
     @torch.inference_mode()
     def step(self) -> list[Reply]:
-        self._drafts.update((request.key, Draft(request)) for request in self._scheduler.admit())
+        try:
+            return self._step()
+        except torch.OutOfMemoryError:
+            if len(self._scheduler.seats) == 1:
+                raise
+        # Only here has the traceback let go of the step's tensors.
+        self._shrink()
+        return []
+
+    def _shrink(self) -> None:
+        """Starts again with half the cache. Drafts keep their tokens, and are cached anew as their turns come."""
+        self._empty_cache()
+        torch.cuda.empty_cache()
+        budget = self._budget
+        budget.cache_tokens = self._scheduler.evict_all()
+        budget.pass_tokens = max(budget.pass_tokens // 2, _MIN_PASS_TOKENS)
+        logger.warning("Sampling ran out of memory, and goes on with max_cache_tokens=%d.", budget.cache_tokens)
+        for draft in self._drafts.values():
+            draft.rewind()
+            self._scheduler.enqueue(draft.request)
+        self._evicted |= self._drafts
+        self._drafts = {}
+
+    def _step(self) -> list[Reply]:
+        for request in self._scheduler.admit():
+            key = request.key
+            self._drafts[key] = self._evicted.pop(key) if key in self._evicted else Draft(request)
         seats = self._scheduler.seats
         active = [(seats[key], draft) for key, draft in self._drafts.items()]
 
         lengths = {seat.prefix: seat.prefix_length for seat in seats.values()}
         self._prefill(self._prefixes.hold(lengths, max(lengths.values())))
         needed = [len(draft.request.ids) + len(draft.ids) - seat.prefix_length for seat, draft in active]
-        self._own.hold(seats, max(*needed, *(seat.cached for seat in seats.values())))
-        self._catch_up([(seat, draft) for seat, draft in active if not draft.ids])
+        spare = 1 if self._replayed else 0
+        self._own.hold(seats, max(*needed, *(seat.cached + spare for seat in seats.values())))
+        self._catch_up([(seat, draft) for (seat, draft), count in zip(active, needed) if seat.cached < count - 1])
 
         active.sort(key=lambda pair: self._own.entries[pair[0].key])
-        hidden = self._forward([(seat, (draft.ids or draft.request.ids)[-1]) for seat, draft in active])
+        tokens = [(seat, (draft.ids or draft.request.ids)[-1]) for seat, draft in active]
+        hidden = self._replayed.decode(tokens) if self._replayed else self._forward(tokens)
         replies = extend([draft for _, draft in active], self._network.logits(hidden), self._sampling)
         for reply in replies:
             del self._drafts[reply.key]
@@ -88,17 +149,19 @@ class BuiltinRollout:
         if not names:
             return
         prefixes = [self._scheduler.prefixes[name] for name in names]
-        for part in Packer("tree", self._max_pass_tokens).split_sequences(prefixes):
+        for part in Packer("tree", self._budget.pass_tokens).split_sequences(prefixes):
             ids, tree, paths = build_tree([prefixes[index] for index in part])
             named_paths = {names[index]: path for index, path in zip(part, paths)}
             layout = PrefillLayout(tree, named_paths, self._prefixes, self._network.device)
             hidden_states(self._network.model, ids[None].to(self._network.device), layout)
 
-    def _catch_up(self, resumed: list[tuple[Seat, Draft]]) -> None:
-        """Caches what was added to episodes between their turns, but for the last token."""
-        pending = [(seat, draft.request.ids[seat.prefix_length + seat.cached : -1]) for seat, draft in resumed]
+    def _catch_up(self, behind: list[tuple[Seat, Draft]]) -> None:
+        """Caches what was added to episodes between their turns, or lost in an eviction, but for the last token."""
+        pending = [
+            (seat, (*draft.request.ids, *draft.ids)[seat.prefix_length + seat.cached : -1]) for seat, draft in behind
+        ]
         while pending := [(seat, ids) for seat, ids in pending if ids]:
-            width = max(self._max_pass_tokens // max(len(pending), 8), 1)
+            width = max(self._budget.pass_tokens // max(len(pending), 8), 1)
             self._forward([(seat, token) for seat, ids in pending for token in ids[:width]])
             pending = [(seat, ids[width:]) for seat, ids in pending]
 
@@ -109,4 +172,4 @@ class BuiltinRollout:
             seat.cached += 1
         device = self._network.device
         ids = torch.tensor([[token for _, token in tokens]], device=device)
-        return hidden_states(self._network.model, ids, DecodeLayout(places, self._prefixes, self._own, device))
+        return hidden_states(self._network.model, ids, DecodeLayout.fitted(places, self._prefixes, self._own, device))

@@ -14,20 +14,23 @@ class Bank:
     Attention multiplies by these tensors whole, so they are kept close to the size of what they hold.
     """
 
-    def __init__(self, shapes: dict[int, CacheShape], dtype: torch.dtype, device: torch.device, growth: int) -> None:
+    def __init__(
+        self, shapes: dict[int, CacheShape], dtype: torch.dtype, device: torch.device, growth: int, min_fill: float
+    ) -> None:
+        """Capacity is a multiple of `growth`. Free entries are dropped once no more than `min_fill` are in use."""
         self.entries: dict[int, int] = {}
-        self.size = self.capacity = 0
+        self.size = self.capacity = self.resizes = 0
         self.layers = {
             layer: tuple(torch.zeros(heads, 0, 0, dim, dtype=dtype, device=device) for dim in dims)
             for layer, (heads, *dims) in shapes.items()
         }
-        self._device, self._growth = device, growth
+        self._device, self._growth, self._min_fill = device, growth, min_fill
 
     def hold(self, names: Collection[int], length: int) -> list[int]:
         """Keeps just these names, with room for `length` tokens each. Returns the names that are new."""
         self.entries = {name: entry for name, entry in self.entries.items() if name in names}
         capacity = -(-max(length, 1) // self._growth) * self._growth
-        if capacity != self.capacity or not 0.75 * self.size < len(names) <= self.size:
+        if capacity != self.capacity or not self._min_fill * self.size < len(names) <= self.size:
             self._resize(len(names), capacity)
         new = [name for name in names if name not in self.entries]
         self.entries.update(zip(new, sorted(set(range(self.size)) - set(self.entries.values()))))
@@ -52,3 +55,4 @@ class Bank:
             self.layers[layer] = tuple(moved(store) for store in stores)
         self.entries = {name: entry for entry, name in enumerate(self.entries)}
         self.size, self.capacity = size, capacity
+        self.resizes += 1

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,60 +30,82 @@ class PrefillLayout(TreeLayout):
         return super().attend(layer, query, key, value, scoring)
 
 
-class _Grid:
+def assign_cells(entries: list[int], width: int) -> list[int]:
+    """A cell for each token, in a grid that has `width` of them for each entry."""
+    taken = dict.fromkeys(entries, 0)
+    cells = []
+    for entry in entries:
+        cells.append(entry * width + taken[entry])
+        taken[entry] += 1
+    return cells
+
+
+@dataclass(frozen=True)
+class Grid:
     """Lines tokens up beside the bank entry that they read, so that one product serves all who share it."""
 
-    def __init__(self, bank: Bank, entries: list[int], device: torch.device) -> None:
-        self._bank = bank
+    bank: Bank
+    cells: Tensor | None = None  # [tokens]; None where the tokens fill the grid in order
+    tokens: Tensor | None = None  # [cells]; an empty cell repeats token 0, and its result is never read
+    subset: Tensor | None = None  # the grid's entries, where those are not all of the bank's
+
+    @classmethod
+    def fitted(cls, bank: Bank, entries: list[int], device: torch.device) -> "Grid":
+        """The smallest grid for tokens that read `entries`."""
         counts = Counter(entries)
-        self._width = max(counts.values())
+        width, size, subset = max(counts.values()), bank.size, None
         # Copying out a few entries is cheaper than multiplying by all of them.
-        few = len(counts) * 4 <= bank.size
-        self._subset = torch.tensor(list(counts), device=device) if few else None
-        self._size = len(counts) if few else bank.size
-        next_cell = {entry: (place if few else entry) * self._width for place, entry in enumerate(counts)}
-        cells = []
-        for entry in entries:
-            cells.append(next_cell[entry])
-            next_cell[entry] += 1
-        aligned = cells == list(range(self._size * self._width))
-        self._cells = None if aligned else torch.tensor(cells, device=device)
-        # An empty cell repeats token 0, and its result is never read.
-        tokens = np.zeros(self._size * self._width, dtype=np.int64)
+        if len(counts) * 4 <= bank.size:
+            places = {entry: place for place, entry in enumerate(counts)}
+            entries = [places[entry] for entry in entries]
+            size, subset = len(counts), torch.tensor(list(counts), device=device)
+        cells = assign_cells(entries, width)
+        if cells == list(range(size * width)):
+            return cls(bank, subset=subset)
+        tokens = np.zeros(size * width, dtype=np.int64)
         tokens[cells] = np.arange(len(cells))
-        self._tokens = torch.from_numpy(tokens).to(device)
+        return cls(bank, torch.tensor(cells, device=device), torch.from_numpy(tokens).to(device), subset)
 
     def _times(self, rows: Tensor, store: Tensor, transpose: bool) -> Tensor:
         heads, _, group, inner = rows.shape
-        if self._cells is not None:
-            rows = rows.index_select(1, self._tokens)
-        if self._subset is not None:
-            store = store.index_select(1, self._subset)
+        if self.tokens is not None:
+            rows = rows.index_select(1, self.tokens)
+        if self.subset is not None:
+            store = store.index_select(1, self.subset)
         store = store.flatten(0, 1)
-        product = torch.bmm(rows.reshape(heads * self._size, -1, inner), store.mT if transpose else store)
-        product = product.view(heads, self._size * self._width, group, -1)
-        return product if self._cells is None else product.index_select(1, self._cells)
+        product = torch.bmm(rows.reshape(len(store), -1, inner), store.mT if transpose else store)
+        product = product.view(heads, rows.shape[1], group, -1)
+        return product if self.cells is None else product.index_select(1, self.cells)
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
-        return self._times(query, self._bank.layers[layer][0], transpose=True)
+        return self._times(query, self.bank.layers[layer][0], transpose=True)
 
     def mix(self, layer: int, probabilities: Tensor) -> Tensor:
-        return self._times(probabilities, self._bank.layers[layer][1], transpose=False)
+        return self._times(probabilities, self.bank.layers[layer][1], transpose=False)
 
 
 class DecodeLayout:
-    """New tokens of seated episodes. `tokens` gives each one's seat and its index among the seat's own tokens."""
+    """New tokens of seated episodes."""
 
-    def __init__(self, tokens: Sequence[tuple[Seat, int]], prefixes: Bank, own: Bank, device: torch.device) -> None:
-        entries = [own.entries[seat.key] for seat, _ in tokens]
-        self._prefix_grid = _Grid(prefixes, [prefixes.entries[seat.prefix] for seat, _ in tokens], device)
-        self._own_grid = _Grid(own, entries, device)
-        self._own, self._split = own, prefixes.capacity
-        rows = [(seat.prefix_length, index, entry) for (seat, index), entry in zip(tokens, entries)]
-        self._prefix_lengths, indices, own_entries = torch.tensor(rows, device=device).unbind(1)
-        self._places = own_entries * own.capacity + indices
-        self.positions = self._prefix_lengths + indices
+    def __init__(self, prefixes: Grid, own: Grid, prefix_lengths: Tensor, indices: Tensor, places: Tensor) -> None:
+        """[tokens] each: a token's index among its seat's own, and its place in their bank."""
+        self._prefix_grid, self._own_grid = prefixes, own
+        self._own, self._split = own.bank, prefixes.bank.capacity
+        self._prefix_lengths, self._places = prefix_lengths, places
+        self.positions = prefix_lengths + indices
         self._masks: dict[int | None, Tensor] = {}
+
+    @classmethod
+    def fitted(
+        cls, tokens: Sequence[tuple[Seat, int]], prefixes: Bank, own: Bank, device: torch.device
+    ) -> "DecodeLayout":
+        """For just these tokens, each given by its seat and its index among the seat's own."""
+        entries = [own.entries[seat.key] for seat, _ in tokens]
+        prefix_grid = Grid.fitted(prefixes, [prefixes.entries[seat.prefix] for seat, _ in tokens], device)
+        rows = [(seat.prefix_length, index, entry) for (seat, index), entry in zip(tokens, entries)]
+        prefix_lengths, indices, own_entries = torch.tensor(rows, device=device).unbind(1)
+        places = own_entries * own.capacity + indices
+        return cls(prefix_grid, Grid.fitted(own, entries, device), prefix_lengths, indices, places)
 
     def _mask(self, scoring: Scoring, dtype: torch.dtype) -> Tensor:
         columns = torch.arange(self._split + self._own.capacity, device=self.positions.device)

@@ -86,6 +86,16 @@ class PlainRollout:
 
     def step(self) -> list[Reply]:
         batch = self._next_batch()
+        try:
+            return self._write(batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        self._engine.max_tokens = len(batch) // 2 * (len(batch[0].ids) + batch[0].max_tokens)
+        self._waiting += batch
+        return []
+
+    def _write(self, batch: list[Request]) -> list[Reply]:
         unfinished = {row: Draft(request) for row, request in enumerate(batch)}
         replies: dict[int, Reply] = {}
 

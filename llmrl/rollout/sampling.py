@@ -18,7 +18,13 @@ class Draft:
         self.request = request
         self.ids: list[int] = []
         self.logprobs: list[float] = []
-        self.stream = random.Random(request.seed)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Takes back any number that was drawn for a token that never came."""
+        self.stream = random.Random(self.request.seed)
+        for _ in self.ids:
+            self.stream.random()
 
 
 def _keep_likeliest(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -34,12 +40,16 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, 
     if sampling.temperature == 0:
         chosen, tokens = logprobs.max(-1)
         return tokens, chosen
-    if sampling.top_k or sampling.top_p < 1:
+    truncated = sampling.top_k or sampling.top_p < 1
+    if truncated:
         logprobs = _keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
     cumulative = logprobs.exp().cumsum_(-1)
     # A threshold above 0 and at most the total always lands on a token with some probability.
     thresholds = (1 - uniforms[:, None]).clamp(min=2**-25) * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, thresholds).clamp_(max=logits.shape[-1] - 1)
+    if truncated:
+        # A GPU sums in parallel, and its rounding can leave a sliver of the range to a token that was ruled out.
+        tokens = tokens.where(logprobs.gather(1, tokens).isfinite(), logprobs.argmax(-1, keepdim=True))
     return tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)
 
 
