@@ -1,0 +1,97 @@
+"""The CUDA path on a real device: `pytest -m gpu`. A fallback to the portable path fails these tests."""
+
+import pytest
+import torch
+
+from llmrl.models.flex_attention import FlexLayout
+from llmrl.models.network import Network, Networks
+from tests.models.test_network import errors
+from tests.rollout.test_engines import FEW_STOPS, generator_for, sample, sampler_error
+from tests.rollout.test_replayed_decoding import converse, ids_of
+from tests.tiny import make_model, read_log, relative_error, save, spied_run
+
+pytestmark = pytest.mark.gpu
+
+
+def wide_model(family="llama", **overrides):
+    """Flex attention's kernel needs heads of at least 16."""
+    return make_model(family, hidden_size=64, head_dim=16, initializer_range=0.15, **overrides)
+
+
+@pytest.fixture
+def no_fallback(caplog):
+    yield
+    assert not [message for record in caplog.get_records("call") if "portable" in (message := record.getMessage())]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_flex_attention_matches_own_forward_pass(family, no_fallback):
+    model = wide_model(family).cuda()
+    network = Network.of(model, torch.float32)
+    Networks(network, None, None).choose_attention(model.device)
+    assert network.layout_class is FlexLayout
+    assert max(errors(model, network)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_graphs_match_own_forward_pass(family, no_fallback):
+    model = wide_model(family, stop_ids=FEW_STOPS[:2])
+    episodes = sample(generator_for(model), max_completion_length=200)
+    assert model.device.type == "cuda"
+    assert sampler_error(model, episodes) < 1e-4
+
+
+@pytest.mark.parametrize("budget", [None, 250])
+def test_graphs_with_rows_that_wait_and_join(monkeypatch, budget, no_fallback):
+    texts, logprobs = converse(generator_for(wide_model(), max_cache_tokens=budget).sampler.engine)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    expected_texts, expected = converse(generator_for(wide_model()).sampler.engine)
+    assert texts == expected_texts
+    assert relative_error(logprobs, expected) < 1e-4
+
+
+def test_a_model_that_waits_for_the_device_falls_back_and_samples(caplog):
+    model = wide_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
+    assert sampler_error(model, sample(generator_for(model))) < 1e-4
+    assert "Not using CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("grpo", {"gradient_checkpointing": True}), ("ppo", {"critic": "separate", "use_peft": True, "beta": 0.1})],
+)
+def test_a_step_equals_the_cpus(monkeypatch, tmp_path, kind, options, no_fallback):
+    trainer, gpu = spied_run(tmp_path / "gpu", kind, model=wide_model(), **options)
+    assert trainer.ranks.device.type == "cuda"
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    _, cpu = spied_run(tmp_path / "cpu", kind, model=wide_model(), **options)
+    assert gpu.completions == cpu.completions
+    assert relative_error(gpu.gradients[0], cpu.gradients[0]) < 1e-3
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_sampler_and_trainer_agree_in_bf16(tmp_path, quantized, no_fallback):
+    options = {"precision": "bf16", "max_steps": 3}
+    if quantized:
+        pytest.importorskip("bitsandbytes")
+        options |= {"use_peft": True, "model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}
+    spied_run(tmp_path / "run", model=save(wide_model(), tmp_path / "model"), **options)
+    for step in read_log(tmp_path / "run"):
+        assert step["updates"] == 1
+        assert step["sampling/sampling_logp_difference/mean"] < 0.05
+
+
+def test_a_rollout_that_really_runs_out_of_memory_gives_the_same_samples(caplog):
+    # The cache of 256 such rows takes 1 GB.
+    model = make_model(head_dim=1024, num_key_value_heads=2, initializer_range=0.02)
+    generator = generator_for(model, max_cache_tokens=10**6)
+    options = {"prompts": ["x"], "num_generations": 256, "max_completion_length": 4}
+    expected = sample(generator, **options)
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 6e8
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        assert ids_of(sample(generator, **options)) == ids_of(expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "ran out of memory" in caplog.text
