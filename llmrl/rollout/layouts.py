@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ class PrefillLayout(TreeLayout):
 
 def assign_cells(entries: list[int], width: int) -> list[int]:
     """A cell for each token, in a grid that has `width` of them for each entry."""
+    if width == 1:
+        return entries
     taken = dict.fromkeys(entries, 0)
     cells = []
     for entry in entries:
@@ -40,8 +42,7 @@ def assign_cells(entries: list[int], width: int) -> list[int]:
     return cells
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """Lines tokens up beside the bank entry that they read, so that one product serves all who share it."""
 
     bank: Bank
