@@ -1,4 +1,5 @@
 # Sourced by the other scripts. Makes .venv with the tested versions if need be, activates it, and goes to the root.
+# The caller may set $extras, as in [dev].
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 if [ ! -x .venv/bin/pip ]; then
@@ -8,8 +9,8 @@ fi
 source .venv/bin/activate
 
 wanted=$(cat pyproject.toml constraints.txt | cksum)
-if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
+if [ "$(cat ".venv/installed${extras:-}" 2>/dev/null)" != "$wanted" ]; then
   echo "Installing llmrl and its dependencies into .venv ..."
-  python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
-  echo "$wanted" > .venv/installed
+  python -m pip install --quiet --constraint constraints.txt --editable ".${extras:-}"
+  echo "$wanted" > ".venv/installed${extras:-}"
 fi

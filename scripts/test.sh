@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Lint, types, import layers and the tests. Arguments go to pytest.
 set -euo pipefail
+extras="[dev,quantized]"
 source "$(dirname "$0")/setup.sh"
 
 ruff check .

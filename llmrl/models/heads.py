@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 _CHUNK_LOGITS = 2**25
+_GPU_CHUNK_FACTOR = 8
 # On a CPU the softmax runs over slices that stay in the cache.
 _CPU_SLICE_LOGITS = 2**19
 
@@ -26,7 +27,7 @@ def token_logprobs(
     def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         return _LogSoftmaxAt.apply(to_logits(hidden), actions, temperature, with_entropy)
 
-    size = max(_CHUNK_LOGITS // vocabulary, 1)
+    size = max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // vocabulary, 1)
     *earlier, last = zip(hidden.split(size), actions.split(size))
     # The backward pass starts with the last chunk, so only the earlier ones need recomputing.
     chunks = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]

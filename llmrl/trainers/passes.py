@@ -25,7 +25,7 @@ def _activation_bytes(network: Network, checkpointing: bool) -> int:
     config = network.config
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    layer = (14 * config.hidden_size + 4 * inner) * network.dtype.itemsize
+    layer = (16 * config.hidden_size + 4 * inner) * network.dtype.itemsize
     if checkpointing:
         return 2 * layer + config.num_hidden_layers * config.hidden_size * network.dtype.itemsize
     return layer * config.num_hidden_layers
