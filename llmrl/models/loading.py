@@ -187,8 +187,11 @@ def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) ->
     settings = model.generation_config
     # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
     model.generation_config = type(settings)()
+    # Its bar would break into the progress display at every checkpoint.
+    hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: transformers.logging.EmptyTqdm(*args))
     try:
         model.save_pretrained(folder, save_original_format=original_names)
     finally:
+        transformers.logging.set_tqdm_hook(hook)
         model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json")
