@@ -104,7 +104,7 @@ class Network(nn.Module):
         places = torch.arange(len(ids))
         tree = Tree(places, torch.full_like(ids, len(ids))) if self.batch_shape == "tree" else None
         # The first token's features are unlike any other's.
-        self.value_head = ValueHead(self._hidden(Batch(ids[None], tree, places[1:], ids[1:])))
+        self.value_head = ValueHead(self.hidden(Batch(ids[None], tree, places[1:], ids[1:])))
         return self.value_head
 
     def checkpoint_layers(self) -> None:
@@ -122,7 +122,8 @@ class Network(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.traits.finish_logits(self.model.get_output_embeddings()(hidden))
 
-    def _hidden(self, batch: Batch) -> Tensor:
+    def hidden(self, batch: Batch) -> Tensor:
+        """[actions, width]"""
         layout = self.layout_class(batch.tree, self.device) if batch.tree else None
         hidden = hidden_states(self.model, batch.input_ids.to(self.device), layout)
         return hidden.index_select(0, batch.source.to(self.device))
@@ -132,7 +133,7 @@ class Network(nn.Module):
     ) -> Outputs:
         """With `value_head_only`, there are no log-probabilities and no gradient reaches the trunk."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not value_head_only):
-            hidden = self._hidden(batch)
+            hidden = self.hidden(batch)
             logprobs = entropies = None
             if self.model.get_output_embeddings() is not None and not value_head_only:
                 logprobs, entropies = token_logprobs(

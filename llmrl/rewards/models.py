@@ -14,6 +14,7 @@ from llmrl.models.hardware import compute_dtype, default_device
 from llmrl.models.loading import ModelSource
 from llmrl.models.traits import context_length
 from llmrl.packing import Packer
+from llmrl.rewards.classifiers import fastest_classifier, is_decoder
 from llmrl.types import Prompt, Tokens
 
 
@@ -47,16 +48,14 @@ class RewardModel:
         self._source = ModelSource(model, model_init_kwargs)
         self.__name__ = Path(self._source.name).name or "reward_model"
         self._chat = ChatFormat(self._source.tokenizer(processing_class))
-        self._device = default_device()
-        self._dtype = compute_dtype(precision, self._device)
+        device = default_device()
         self._max_tokens = max_tokens_per_batch
-        self.model = self._source.load_classifier(self._dtype, self._device).eval()
+        self.model = self._source.load_classifier(compute_dtype(precision, device), device).eval()
         self._label = self._label_index(label)
         if output not in (None, "logit", "probability"):
             raise UsageError(f"A reward model's output is 'logit' or 'probability', not {output!r}.")
         self._as_probability = output == "probability" if output else self.model.config.num_labels > 1
-        self._is_decoder = any(getattr(module, "is_causal", False) for module in self.model.modules())
-        self._is_decoder &= not self.model.config.is_encoder_decoder
+        self._is_decoder, self._classifier = is_decoder(self.model), fastest_classifier(self.model)
         self._append_eos = self._is_decoder if append_eos is None else append_eos
 
     def _label_index(self, label: str | int | None) -> int:
@@ -74,8 +73,8 @@ class RewardModel:
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
         sequences = [self._encode(_joined(prompt, completion)) for prompt, completion in zip(prompts, completions)]
         scores = torch.empty(len(sequences))
-        for part in Packer("rows", self._max_tokens).split_sequences(sequences):
-            logits = self._logits([sequences[index] for index in part]).float().cpu()
+        for part in Packer(self._classifier.shape, self._max_tokens).split_sequences(sequences):
+            logits = self._classifier.logits([sequences[index] for index in part]).float().cpu()
             if self._as_probability:
                 exclusive = logits.shape[1] > 1 and self.model.config.problem_type != "multi_label_classification"
                 logits = logits.softmax(-1) if exclusive else logits.sigmoid()
@@ -105,20 +104,3 @@ class RewardModel:
         # Encoders such as RoBERTa reserve some positions, which only their tokenizers know.
         usable = float("inf") if self._is_decoder else self._chat.tokenizer.model_max_length
         return min(context_length(self.model.config) or float("inf"), usable)
-
-    @torch.no_grad()
-    def _logits(self, sequences: list[Tokens]) -> torch.Tensor:
-        config = self.model.config.get_text_config()
-        own_pad = config.pad_token_id
-        # A decoder reads its score at the last token that is not padding. Without a pad id that is the last token.
-        last_tokens = {ids[-1] for ids in sequences}
-        pad = own_pad if own_pad is not None else min(set(range(len(sequences) + 1)) - last_tokens)
-        width = max(map(len, sequences))
-        ids = torch.tensor([ids + (pad,) * (width - len(ids)) for ids in sequences], device=self._device)
-        mask = torch.tensor([[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences], device=self._device)
-        config.pad_token_id = pad
-        try:
-            no_cache = {"use_cache": False} if self._is_decoder else {}
-            return self.model(input_ids=ids, attention_mask=mask, **no_cache).logits
-        finally:
-            config.pad_token_id = own_pad

@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from llmrl import RewardModel, UsageError
 from llmrl.references import resolve
+from tests.rollout.test_engines import forwarded_tokens
 from tests.tiny import make_classifier, make_model, make_tokenizer, read_log, save
 
 PROMPTS, REPLIES = ["Hi", "A longer prompt", "Mid"], [" there and back again", "!", "<eos>"]
@@ -27,6 +28,22 @@ def test_scores_are_the_models_own_alone_or_in_a_batch(family, pad, budget):
         expected, abs=1e-4
     )
     assert model.config.pad_token_id == pad
+
+
+def test_a_decoder_reads_a_prompt_once_for_all_its_replies():
+    model = make_classifier()
+    counts = forwarded_tokens(model)
+    judge = RewardModel(model, make_tokenizer(), append_eos=False)
+    counts.clear()
+    judge(["x" * 50] * 3, ["1", "22", "333"])
+    assert counts == [50 + 6]
+
+
+def test_a_decoder_that_scores_in_its_own_way_is_left_to_it():
+    model, tokenizer = make_classifier(), make_tokenizer()
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=3 - output.logits))
+    expected = own_logits(model, tokenizer, "xy<eos>").item()
+    assert RewardModel(model, tokenizer)(["x"], ["y"]) == pytest.approx([expected])
 
 
 def test_chats_go_through_its_own_template():
