@@ -12,7 +12,7 @@ import torch
 from llmrl.types import Batch, Episode, Tokens, Tree
 
 
-def _shared_length(first: Tokens, second: Tokens) -> int:
+def shared_length(first: Tokens, second: Tokens) -> int:
     return next((n for n, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
 
 
@@ -25,7 +25,7 @@ def build_tree(sequences: Sequence[Tokens]) -> tuple[torch.Tensor, Tree, list[np
     # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        shared = _shared_length(previous, sequence)
+        shared = shared_length(previous, sequence)
         new = np.arange(size, size + len(sequence) - shared)
         size += len(new)
         ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
@@ -58,7 +58,7 @@ class Packer:
         if self.shape == "tree":
             order = sorted(range(len(sequences)), key=sequences.__getitem__)
             ordered = [(), *(sequences[index] for index in order)]
-            added = [len(second) - _shared_length(first, second) for first, second in pairwise(ordered)]
+            added = [len(second) - shared_length(first, second) for first, second in pairwise(ordered)]
         else:
             order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
 

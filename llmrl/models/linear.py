@@ -1,7 +1,7 @@
 """Faster linear layers for decoding on a CPU. These oneDNN operators are private, so only this file calls them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,36 @@ _TYPICAL_ROWS = 32
 _MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
+class _Parts(NamedTuple):
+    """A layer computes inputs @ (weight + up @ down).T + bias. Without an adapter, the rank is 0."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+
+def _is_linear(layer: Any) -> bool:
+    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return type(layer) in (nn.Linear, Conv1D)
+    special = layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values())
+    return not special and type(layer.base_layer) in (nn.Linear, Conv1D)
+
+
+def _parts(layer: Any) -> _Parts:
+    base = getattr(layer, "base_layer", layer)
+    weight = base.weight.T if isinstance(base, Conv1D) else base.weight
+    names = [name for name in getattr(layer, "active_adapters", ()) if name in layer.lora_A]
+    down = torch.cat([weight[:0], *(layer.lora_A[name].weight for name in names)])
+    up = torch.cat([weight[:, :0], *(layer.lora_B[name].weight * layer.scaling[name] for name in names)], 1)
+    return _Parts(weight, base.bias, down, up)
+
+
 class Product:
-    """One matrix product for several layers, with a copy of their weights in the order that the kernel reads them."""
+    """One matrix product for several layers, with a copy of their weights in the order that the kernel reads them.
+
+    Adapters' first halves join that product. Merging them into bf16 weights would round small updates away.
+    """
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = layers
@@ -26,14 +54,22 @@ class Product:
         self._inputs: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
 
+    def _prepare(self) -> None:
+        weights, biases, downs, ups = zip(*map(_parts, self._layers))
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights + downs), _TYPICAL_ROWS)
+        self._up = torch.block_diag(*ups).T
+        self._rank = len(self._up)
+        self._bias = None if biases[0] is None else nn.functional.pad(torch.cat(biases), (0, self._rank))
+        self._widths = [len(weight) for weight in weights]
+
     def output(self, index: int, inputs: Tensor) -> Tensor:
         if self._weight is None:
-            weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in self._layers]
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights), _TYPICAL_ROWS)
-            self._bias = None if self._layers[0].bias is None else torch.cat([layer.bias for layer in self._layers])
-            self._widths = [len(weight) for weight in weights]
+            self._prepare()
         if inputs is not self._inputs:
             product = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+            if self._rank:
+                base, low = product.tensor_split([-self._rank], -1)
+                product = (low @ self._up).add_(base)
             if len(self._layers) == 1:
                 return product
             self._inputs, self._outputs = inputs, product.split_with_sizes(self._widths, -1)
@@ -67,9 +103,9 @@ def reorder_linears(model: nn.Module, device: torch.device) -> list[Product]:
     supported = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
     if not supported or (weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()):
         return []
-    layers: dict[str, Any] = {
-        name: layer for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D)
-    }
+    linears: dict[str, Any] = {name: layer for name, layer in model.named_modules() if _is_linear(layer)}
+    inner = {id(part) for layer in linears.values() for part in layer.modules() if part is not layer}
+    layers = {name: layer for name, layer in linears.items() if id(layer) not in inner}
     if sum(layer.weight.nbytes for layer in layers.values()) > working_memory(device) // 2:
         return []
     products = []

@@ -23,16 +23,17 @@ class _Tile(NamedTuple):
 
 
 class TreeLayout:
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.positions = tree.positions.to(device)
-        self._tree = tree
+    def __init__(self, tree: Tree, device: torch.device, known: int = 0) -> None:
+        """The first `known` tokens are not in the pass. `attend` gets their keys and values, but no queries."""
+        self.positions = tree.positions[known:].to(device)
+        self._tree, self._known = tree, known
         self._tile_size = 96 if device.type == "cpu" else 512
         self._tiles: dict[tuple[int | None, int], list[_Tile]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         kind = (scoring.window, len(key))
         if kind not in self._tiles:
-            starts = range(0, len(self.positions), self._tile_size)
+            starts = range(self._known, len(self._tree.positions), self._tile_size)
             self._tiles[kind] = [self._tile(start, key, scoring) for start in starts]
         return _TiledAttention.apply(query, key.contiguous(), value.contiguous(), self._tiles[kind], scoring)
 
@@ -48,7 +49,8 @@ class TreeLayout:
         visible = (keys <= queries) & (queries < ends[keys]) & scoring.in_window(positions[queries], positions[keys])
         visible[:, count:] = False
         rows = (torch.arange(heads)[:, None] * tokens + keys).flatten()
-        return _Tile(slice(start, stop), rows.to(key.device), additive_mask(visible.to(key.device), key.dtype)[:, None])
+        mask = additive_mask(visible.to(key.device), key.dtype)[:, None]
+        return _Tile(slice(start - self._known, stop - self._known), rows.to(key.device), mask)
 
 
 def _read(states: Tensor, tile: _Tile) -> Tensor:

@@ -11,13 +11,14 @@ from llmrl.models.linear import reorder_linears
 from llmrl.models.network import Network
 from llmrl.models.trunk import hidden_states
 from llmrl.packing import Packer, build_tree
-from llmrl.rollout.cache import Bank
+from llmrl.rollout.cache import Bank, Cache
 from llmrl.rollout.engine import Reply, Request, Sampling
 from llmrl.rollout.graph_check import replay_works
 from llmrl.rollout.graphs import Recorder, ReplayedDecoder, recorder_for
 from llmrl.rollout.layouts import DecodeLayout, PrefillLayout
 from llmrl.rollout.sampling import Draft, extend
 from llmrl.rollout.scheduler import Scheduler, Seat
+from llmrl.types import Tokens
 
 logger = logging.getLogger("llmrl")
 
@@ -76,10 +77,9 @@ class BuiltinRollout:
         network, record = self._network, self._record
         # Each resize costs a new recording, which is dearer than a few idle rows.
         min_fill = 0.0 if record else 0.75
-        self._prefixes, self._own = (
-            Bank(network.traits.cache_shapes, network.dtype, network.device, self._growth, min_fill) for _ in range(2)
-        )
-        self._replayed = ReplayedDecoder(network, self._prefixes, self._own, record) if record else None
+        bank = partial(Bank, network.traits.cache_shapes, network.dtype, network.device, self._growth, min_fill)
+        self._cache = Cache(bank(), bank(), bank())
+        self._replayed = ReplayedDecoder(network, self._cache, record) if record else None
 
     @property
     def busy(self) -> bool:
@@ -129,14 +129,13 @@ class BuiltinRollout:
         seats = self._scheduler.seats
         active = [(seats[key], draft) for key, draft in self._drafts.items()]
 
-        lengths = {seat.prefix: seat.prefix_length for seat in seats.values()}
-        self._prefill(self._prefixes.hold(lengths, max(lengths.values())))
+        self._cache_prefixes()
         needed = [len(draft.request.ids) + len(draft.ids) - seat.prefix_length for seat, draft in active]
         spare = 1 if self._replayed else 0
-        self._own.hold(seats, max(*needed, *(seat.cached + spare for seat in seats.values())))
+        self._cache.own.hold(seats, max(*needed, *(seat.cached + spare for seat in seats.values())))
         self._catch_up([(seat, draft) for (seat, draft), count in zip(active, needed) if seat.cached < count - 1])
 
-        active.sort(key=lambda pair: self._own.entries[pair[0].key])
+        active.sort(key=lambda pair: self._cache.own.entries[pair[0].key])
         tokens = [(seat, (draft.ids or draft.request.ids)[-1]) for seat, draft in active]
         hidden = self._replayed.decode(tokens) if self._replayed else self._forward(tokens)
         replies = extend([draft for _, draft in active], self._network.logits(hidden), self._sampling)
@@ -144,16 +143,24 @@ class BuiltinRollout:
             del self._drafts[reply.key]
         return replies
 
-    def _prefill(self, names: list[int]) -> None:
-        names = [name for name in names if self._scheduler.prefixes[name]]
-        if not names:
-            return
-        prefixes = [self._scheduler.prefixes[name] for name in names]
-        for part in Packer("tree", self._budget.pass_tokens).split_sequences(prefixes):
-            ids, tree, paths = build_tree([prefixes[index] for index in part])
+    def _cache_prefixes(self) -> None:
+        scheduler, cache = self._scheduler, self._cache
+        if scheduler.root and cache.root.hold([0], len(scheduler.root)):
+            self._prefill({0: scheduler.root}, cache.root, 0)
+        users = {seat.prefix: seat for seat in scheduler.seats.values()}
+        new = cache.prefixes.hold(users, max(seat.prefix_length - seat.root_length for seat in users.values()))
+        for known in {users[name].root_length for name in new}:
+            rests = {name: scheduler.prefixes[name][known:] for name in new if users[name].root_length == known}
+            self._prefill({name: rest for name, rest in rests.items() if rest}, cache.prefixes, known)
+
+    def _prefill(self, texts: dict[int, Tokens], bank: Bank, known: int) -> None:
+        """Stores each text under its name. They all follow the first `known` tokens of the root."""
+        names, sequences, device = list(texts), list(texts.values()), self._network.device
+        for part in Packer("tree", self._budget.pass_tokens).split_sequences(sequences):
+            ids, tree, paths = build_tree([sequences[index] for index in part])
             named_paths = {names[index]: path for index, path in zip(part, paths)}
-            layout = PrefillLayout(tree, named_paths, self._prefixes, self._network.device)
-            hidden_states(self._network.model, ids[None].to(self._network.device), layout)
+            layout = PrefillLayout(tree, named_paths, bank, self._cache.root, known, device)
+            hidden_states(self._network.model, ids[None].to(device), layout)
 
     def _catch_up(self, behind: list[tuple[Seat, Draft]]) -> None:
         """Caches what was added to episodes between their turns, or lost in an eviction, but for the last token."""
@@ -172,4 +179,4 @@ class BuiltinRollout:
             seat.cached += 1
         device = self._network.device
         ids = torch.tensor([[token for _, token in tokens]], device=device)
-        return hidden_states(self._network.model, ids, DecodeLayout.fitted(places, self._prefixes, self._own, device))
+        return hidden_states(self._network.model, ids, DecodeLayout.fitted(places, self._cache, device))

@@ -1,6 +1,7 @@
 """Storage for keys and values."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,3 +57,11 @@ class Bank:
         self.entries = {name: entry for entry, name in enumerate(self.entries)}
         self.size, self.capacity = size, capacity
         self.resizes += 1
+
+
+class Cache(NamedTuple):
+    """An episode's keys lie in these three, in this order."""
+
+    root: Bank  # one entry, or none
+    prefixes: Bank
+    own: Bank

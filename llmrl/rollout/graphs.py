@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llmrl.models.network import Network
 from llmrl.models.trunk import hidden_states
-from llmrl.rollout.cache import Bank
+from llmrl.rollout.cache import Cache
 from llmrl.rollout.layouts import DecodeLayout, Grid, assign_cells
 from llmrl.rollout.scheduler import Seat
 
@@ -66,25 +66,26 @@ class ReplayedDecoder:
     which the caller keeps spare. Its result is dropped.
     """
 
-    def __init__(self, network: Network, prefixes: Bank, own: Bank, record: Recorder) -> None:
-        self._network, self._prefixes, self._own, self._record = network, prefixes, own, record
+    def __init__(self, network: Network, cache: Cache, record: Recorder) -> None:
+        self._network, self._cache, self._record = network, cache, record
         self._resizes = self._width = 0  # as they were when the step was recorded
         self._inputs = torch.empty(0)
         self._replay: Step | None = None
 
     def decode(self, tokens: Sequence[tuple[Seat, int]]) -> Tensor:
         """Hidden states for one new token of each seat, which is then cached."""
-        prefixes, own = self._prefixes, self._own
+        _, prefixes, own = self._cache
         entries = [prefixes.entries[seat.prefix] for seat, _ in tokens]
-        width, resizes = int(np.bincount(entries).max()), prefixes.resizes + own.resizes
+        width, resizes = int(np.bincount(entries).max()), sum(bank.resizes for bank in self._cache)
         if resizes != self._resizes or width > self._width:
             self._replay, self._resizes, self._width = None, resizes, width
         rows = np.array([own.entries[seat.key] for seat, _ in tokens])
 
-        table = np.zeros((5, own.size), dtype=np.int64)
-        ids, prefix_lengths, indices, slots, cells = table
-        ids[rows], prefix_lengths[rows], indices[rows] = zip(*((t, s.prefix_length, s.cached) for s, t in tokens))
-        slots[:], slots[rows] = own.capacity - 1, indices[rows]
+        table = np.zeros((6, own.size), dtype=np.int64)
+        (ids, slots, cells), bounds = table[:3], table[3:]
+        slots[:] = own.capacity - 1
+        ids[rows], slots[rows] = zip(*((token, seat.cached) for seat, token in tokens))
+        bounds.T[rows] = [seat.bounds(seat.cached) for seat, _ in tokens]
         cells[rows] = assign_cells(entries, self._width)
         rows_by_cell = np.zeros(prefixes.size * self._width, dtype=np.int64)
         rows_by_cell[cells[rows]] = rows
@@ -98,15 +99,16 @@ class ReplayedDecoder:
         wanted = torch.from_numpy(rows).to(device)
         if self._replay is None:
             self._inputs = inputs.to(device)
-            self._replay = self._record(partial(_step, self._network, prefixes, own, self._inputs))
+            self._replay = self._record(partial(_step, self._network, self._cache, self._inputs))
         else:
             self._inputs.copy_(inputs)
         return self._replay().index_select(0, wanted)
 
 
-def _step(network: Network, prefixes: Bank, own: Bank, inputs: Tensor) -> Tensor:
-    table, rows_by_cell = inputs.tensor_split([5 * own.size])
-    ids, prefix_lengths, indices, slots, cells = table.view(5, -1)
+def _step(network: Network, cache: Cache, inputs: Tensor) -> Tensor:
+    root, prefixes, own = cache
+    table, rows_by_cell = inputs.tensor_split([6 * own.size])
+    (ids, slots, cells), bounds = table.view(2, 3, -1)
     places = torch.arange(own.size, device=inputs.device) * own.capacity + slots
-    grids = Grid(prefixes, cells, rows_by_cell), Grid(own)
-    return hidden_states(network.model, ids[None], DecodeLayout(*grids, prefix_lengths, indices, places))
+    layout = DecodeLayout(root, Grid(prefixes, cells, rows_by_cell), Grid(own), bounds, places)
+    return hidden_states(network.model, ids[None], layout)

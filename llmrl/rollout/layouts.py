@@ -1,7 +1,8 @@
-"""Attention for prefill, which fills the bank of prefixes, and for decoding, which reads both banks."""
+"""Attention for prefill, which fills the cache with prefixes, and for decoding, which reads all its banks."""
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,23 +11,30 @@ from torch import Tensor
 
 from llmrl.models.attention import Scoring, additive_mask
 from llmrl.models.tree_attention import TreeLayout
-from llmrl.rollout.cache import Bank
+from llmrl.rollout.cache import Bank, Cache
 from llmrl.rollout.scheduler import Seat
 from llmrl.types import Tree
 
 
 class PrefillLayout(TreeLayout):
-    """A tree of prefixes, each of whose paths is stored under its name."""
+    """A tree that follows the first `known` tokens of `root`. Each of its paths is stored in `bank` under its name."""
 
-    def __init__(self, tree: Tree, paths: dict[int, np.ndarray], bank: Bank, device: torch.device) -> None:
-        super().__init__(tree, device)
+    def __init__(
+        self, tree: Tree, paths: dict[int, np.ndarray], bank: Bank, root: Bank, known: int, device: torch.device
+    ) -> None:
+        positions = torch.cat([torch.arange(known), tree.positions + known])
+        ends = torch.cat([torch.full((known,), len(positions)), tree.ends + known])
+        super().__init__(Tree(positions, ends), device, known)
         places = [bank.entries[name] * bank.capacity + np.arange(len(path)) for name, path in paths.items()]
-        self._bank = bank
+        self._bank, self._root = bank, root
         self._places = torch.from_numpy(np.concatenate(places)).to(device)
         self._tokens = torch.from_numpy(np.concatenate(list(paths.values()))).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self._bank.write(layer, self._places, key.index_select(1, self._tokens), value.index_select(1, self._tokens))
+        if self._known:
+            pairs = zip(self._root.layers[layer], (key, value))
+            key, value = (torch.cat([store[:, 0, : self._known], states], 1) for store, states in pairs)
         return super().attend(layer, query, key, value, scoring)
 
 
@@ -88,40 +96,40 @@ class Grid(NamedTuple):
 class DecodeLayout:
     """New tokens of seated episodes."""
 
-    def __init__(self, prefixes: Grid, own: Grid, prefix_lengths: Tensor, indices: Tensor, places: Tensor) -> None:
-        """[tokens] each: a token's index among its seat's own, and its place in their bank."""
-        self._prefix_grid, self._own_grid = prefixes, own
-        self._own, self._split = own.bank, prefixes.bank.capacity
-        self._prefix_lengths, self._places = prefix_lengths, places
-        self.positions = prefix_lengths + indices
+    def __init__(self, root: Bank, prefixes: Grid, own: Grid, bounds: Tensor, places: Tensor) -> None:
+        """bounds: [3, tokens], as `Seat.bounds` gives them. places: [tokens], in the bank of own tokens."""
+        root_ends, prefix_ends, self.positions = bounds
+        self._own, self._places = own.bank, places
+        # Each grid, with the positions at which its keys start and stop for each token.
+        self._spans = [(own, prefix_ends, self.positions + 1), (prefixes, root_ends, prefix_ends)]
+        if root.size:
+            self._spans.append((Grid(root), torch.zeros_like(root_ends), root_ends))
+        self._grids = [grid for grid, *_ in self._spans]
+        self._widths = [grid.bank.capacity for grid in self._grids]
         self._masks: dict[int | None, Tensor] = {}
 
     @classmethod
-    def fitted(
-        cls, tokens: Sequence[tuple[Seat, int]], prefixes: Bank, own: Bank, device: torch.device
-    ) -> "DecodeLayout":
+    def fitted(cls, tokens: Sequence[tuple[Seat, int]], cache: Cache, device: torch.device) -> "DecodeLayout":
         """For just these tokens, each given by its seat and its index among the seat's own."""
+        root, prefixes, own = cache
         entries = [own.entries[seat.key] for seat, _ in tokens]
         prefix_grid = Grid.fitted(prefixes, [prefixes.entries[seat.prefix] for seat, _ in tokens], device)
-        rows = [(seat.prefix_length, index, entry) for (seat, index), entry in zip(tokens, entries)]
-        prefix_lengths, indices, own_entries = torch.tensor(rows, device=device).unbind(1)
-        places = own_entries * own.capacity + indices
-        return cls(prefix_grid, Grid.fitted(own, entries, device), prefix_lengths, indices, places)
+        rows = [(*seat.bounds(index), entry * own.capacity + index) for (seat, index), entry in zip(tokens, entries)]
+        table = torch.tensor(rows, device=device).T
+        return cls(root, prefix_grid, Grid.fitted(own, entries, device), table[:3], table[3])
 
     def _mask(self, scoring: Scoring, dtype: torch.dtype) -> Tensor:
-        columns = torch.arange(self._split + self._own.capacity, device=self.positions.device)
-        lengths, queries = self._prefix_lengths[:, None], self.positions[:, None]
-        in_prefix = columns < self._split
-        keys = torch.where(in_prefix, columns, columns - self._split + lengths)
-        visible = torch.where(in_prefix, keys < lengths, keys <= queries) & scoring.in_window(queries, keys)
-        return additive_mask(visible, dtype)[:, None]
+        visible = []
+        for grid, starts, stops in self._spans:
+            keys = starts[:, None] + torch.arange(grid.bank.capacity, device=starts.device)
+            visible.append((keys < stops[:, None]) & scoring.in_window(self.positions[:, None], keys))
+        return additive_mask(torch.cat(visible, 1), dtype)[:, None]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self._own.write(layer, self._places, key, value)
         if scoring.window not in self._masks:
             self._masks[scoring.window] = self._mask(scoring, query.dtype)
         query = (query * scoring.scale).contiguous()
-        scores = torch.cat([self._prefix_grid.scores(layer, query), self._own_grid.scores(layer, query)], -1)
-        probabilities = scoring.cap(scores).add_(self._masks[scoring.window]).softmax(-1)
-        shared, own = probabilities.tensor_split([self._split], -1)
-        return self._prefix_grid.mix(layer, shared).add_(self._own_grid.mix(layer, own))
+        scores = torch.cat([grid.scores(layer, query) for grid in self._grids], -1)
+        shares = scoring.cap(scores).add_(self._masks[scoring.window]).softmax(-1).split_with_sizes(self._widths, -1)
+        return reduce(Tensor.add_, [grid.mix(layer, share) for grid, share in zip(self._grids, shares)])

@@ -10,6 +10,8 @@ from llmrl.errors import RunError
 from llmrl.models.heads import tempered
 from llmrl.rollout.engine import Reply, Request, Sampling
 
+_BLOCK = 128
+
 
 class Draft:
     """A reply being written. What it draws depends on its seed and position, never on its neighbours."""
@@ -27,30 +29,41 @@ class Draft:
             self.stream.random()
 
 
-def _keep_likeliest(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
-    ranked, order = logprobs.topk(min(top_k or logprobs.shape[-1], logprobs.shape[-1]))
+def _keep_likeliest(scores: Tensor, top_k: int, top_p: float) -> Tensor:
+    ranked, order = scores.topk(min(top_k or scores.shape[-1], scores.shape[-1]))
     probabilities = ranked.softmax(-1)
     ranked = ranked.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf)
-    return torch.full_like(logprobs, -torch.inf).scatter_(-1, order, ranked).log_softmax(-1)
+    return torch.full_like(scores, -torch.inf).scatter_(-1, order, ranked)
+
+
+def _invert(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the entry at this fraction of the total weight, and how far through it that is. [rows, 1] each."""
+    cumulative = weights.cumsum(-1)
+    # A threshold above 0 and at most the total always lands on an entry with some weight.
+    thresholds = fractions.clamp(2**-25, 1) * cumulative[:, -1:]
+    entries = torch.searchsorted(cumulative, thresholds).clamp_(max=weights.shape[-1] - 1)
+    # A GPU sums in parallel, and its rounding can leave a sliver of the range to an entry that has none.
+    entries = entries.where(weights.gather(1, entries) > 0, weights.argmax(-1, keepdim=True))
+    return entries, 1 - (cumulative.gather(1, entries) - thresholds) / weights.gather(1, entries)
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Tokens and their log-probabilities, [rows] each. Greedy tokens are scored at temperature 1."""
-    logprobs = tempered(logits, sampling.temperature or 1.0).log_softmax(-1)
+    scores = tempered(logits, sampling.temperature or 1.0)
     if sampling.temperature == 0:
-        chosen, tokens = logprobs.max(-1)
+        chosen, tokens = scores.log_softmax(-1).max(-1)
         return tokens, chosen
-    truncated = sampling.top_k or sampling.top_p < 1
-    if truncated:
-        logprobs = _keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
-    cumulative = logprobs.exp().cumsum_(-1)
-    # A threshold above 0 and at most the total always lands on a token with some probability.
-    thresholds = (1 - uniforms[:, None]).clamp(min=2**-25) * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, thresholds).clamp_(max=logits.shape[-1] - 1)
-    if truncated:
-        # A GPU sums in parallel, and its rounding can leave a sliver of the range to a token that was ruled out.
-        tokens = tokens.where(logprobs.gather(1, tokens).isfinite(), logprobs.argmax(-1, keepdim=True))
-    return tokens.squeeze(1), logprobs.gather(1, tokens).squeeze(1)
+    if sampling.top_k or sampling.top_p < 1:
+        scores = _keep_likeliest(scores, sampling.top_k, sampling.top_p)
+    probabilities = scores.softmax(-1)
+    if padding := -scores.shape[-1] % _BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, padding))
+    # A running sum is slow, so it finds a block first, and then a token in that block.
+    blocks = probabilities.unflatten(-1, (-1, _BLOCK))
+    block, fractions = _invert(blocks.sum(-1), 1 - uniforms[:, None])
+    place, _ = _invert(blocks.take_along_dim(block[..., None], 1).squeeze(1), fractions)
+    tokens = block * _BLOCK + place
+    return tokens.squeeze(1), probabilities.gather(1, tokens).squeeze(1).log()
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> list[Reply]:

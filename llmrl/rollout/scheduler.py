@@ -3,8 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
+from llmrl.packing import shared_length
 from llmrl.rollout.engine import Request
 from llmrl.types import Tokens
+
+# A root costs each layer two more products, so it must save at least this many cached tokens.
+_MIN_ROOT_SAVING = 512
 
 
 @dataclass
@@ -15,19 +19,29 @@ class Seat:
     prefix: int  # names the prefix
     prefix_length: int
     room: int  # most tokens of its own
+    root_length: int = 0  # the part of the prefix that is the root
     cached: int = 0  # tokens of its own so far
+
+    def bounds(self, index: int) -> tuple[int, int, int]:
+        """Where its root and its prefix end, and the position of its own token `index`."""
+        return self.root_length, self.prefix_length, self.prefix_length + index
 
 
 class Scheduler:
-    """Seats requests in order. Each gets room for its whole episode at once, and keeps it unless memory runs out."""
+    """Seats requests in order. Each gets room for its whole episode at once, and keeps it unless memory runs out.
+
+    The root is what all of the first requests start with, such as a system prompt. It is cached once.
+    """
 
     def __init__(self, max_tokens: int, max_seats: int) -> None:
         self.seats: dict[int, Seat] = {}
         self.prefixes: list[Tokens] = []
+        self.root: Tokens = ()
         self._max_tokens, self._max_seats = max_tokens, max_seats
         self._prefix_names: dict[Tokens, int] = {}
         self._waiting: deque[tuple[Request, Seat]] = deque()
         self._evicted: dict[int, Seat] = {}
+        self._has_begun = False
 
     def enqueue(self, request: Request) -> None:
         seat = self._evicted.pop(request.key) if request.key in self._evicted else self._new_seat(request)
@@ -39,7 +53,16 @@ class Scheduler:
         name = self._prefix_names.setdefault(prefix, len(self.prefixes))
         if name == len(self.prefixes):
             self.prefixes.append(prefix)
-        return Seat(request.key, name, len(prefix), request.max_length - len(request.ids))
+        root_length = len(self.root) if prefix[: len(self.root)] == self.root else 0
+        return Seat(request.key, name, len(prefix), request.max_length - len(request.ids), root_length)
+
+    def _choose_root(self) -> None:
+        first, last = min(self.prefixes), max(self.prefixes)
+        length = shared_length(first, last)
+        if length * (min(len(self.prefixes), self._max_seats) - 1) >= _MIN_ROOT_SAVING:
+            self.root = first[:length]
+            for _, seat in self._waiting:
+                seat.root_length = length
 
     @property
     def can_admit(self) -> bool:
@@ -48,6 +71,9 @@ class Scheduler:
         return not self.seats or self._tokens([*self.seats.values(), self._waiting[0][1]]) <= self._max_tokens
 
     def admit(self) -> list[Request]:
+        if not self._has_begun:
+            self._has_begun = True
+            self._choose_root()
         admitted = []
         while self.can_admit:
             request, seat = self._waiting.popleft()
@@ -65,9 +91,8 @@ class Scheduler:
         self.seats.clear()
         return self._max_tokens
 
-    @staticmethod
-    def _tokens(seats: list[Seat]) -> int:
+    def _tokens(self, seats: list[Seat]) -> int:
         """The cache is rectangular, so each entry costs as much as the longest."""
         prefixes = {seat.prefix for seat in seats}
-        longest_prefix = max(seat.prefix_length for seat in seats)
-        return len(prefixes) * longest_prefix + len(seats) * max(seat.room for seat in seats)
+        longest_prefix = max(seat.prefix_length - seat.root_length for seat in seats)
+        return len(self.root) + len(prefixes) * longest_prefix + len(seats) * max(seat.room for seat in seats)

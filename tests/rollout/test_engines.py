@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 
 from llmrl import RolloutGenerator, UsageError
@@ -23,6 +24,7 @@ from tests.tiny import (
 )
 
 PROMPTS = ["x", "One shared start, then this", "One shared start, then that and more", "One shared start, then this"]
+ROOTED_PROMPTS = ["Worked examples go here. " * 8 + end for end in ("a", "b, and more", "cc", "d" * 40)]
 FEW_STOPS = [EOS, *range(250, 262)]
 
 
@@ -99,6 +101,43 @@ def test_each_distinct_prefix_is_computed_once_and_finished_rows_leave():
     episodes = sample(generator)
     prefixes = {episode.prompt_ids[:end] for episode in episodes for end in range(1, len(episode.prompt_ids))}
     assert sum(counts) == len(prefixes) + sum(episode.num_actions for episode in episodes)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("budget", [None, 400])
+def test_a_start_that_all_prompts_share_is_computed_once_however_they_are_seated(family, budget):
+    model = make_model(family, stop_ids=FEW_STOPS)
+    counts = forwarded_tokens(model)
+    generator = generator_for(model, max_cache_tokens=budget)
+    counts.clear()
+    episodes = sample(generator, ROOTED_PROMPTS)
+    prefixes = {episode.prompt_ids[:end] for episode in episodes for end in range(1, len(episode.prompt_ids))}
+    assert sum(counts) == len(prefixes) + sum(episode.num_actions for episode in episodes)
+    assert sampler_error(model, episodes) < 1e-4
+
+
+def test_late_requests_need_not_start_as_the_first_ones_did():
+    model, root, replies = make_model("gemma2"), tuple(range(10, 210)), []
+    prompts = [(*root, n, 5) for n in range(5)] + [root[:50], (7,), root, (*root, 3)]
+    with closing(generator_for(model).sampler.engine.start(Sampling(1.0, 0, 1.0, frozenset(), (), str))) as rollout:
+        for key, prompt in enumerate(prompts):
+            rollout.submit(Request(key, prompt, 6, seed=key, max_length=220))
+            replies += rollout.step() if key == 3 else []
+        while rollout.busy:
+            replies += rollout.step()
+    assert len(replies) == len(prompts)
+    for reply in replies:
+        assert relative_error(reply.logprobs, own_logprobs(model, make_episode(prompts[reply.key], reply.ids))) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"lora_bias": True}, {"target_modules": r".*(v_proj|c_fc|lm_head)"}]
+)
+def test_adapters_reach_the_sampler(family, options):
+    adapter = LoraConfig(**{"target_modules": "all-linear", "lora_alpha": 3, "init_lora_weights": False, **options})
+    model = get_peft_model(make_model(family), adapter).eval()
+    assert sampler_error(model, sample(generator_for(model))) < 1e-4
 
 
 def test_waiting_rows_join_as_others_finish():

@@ -10,7 +10,7 @@ from llmrl.rollout import builtin
 from llmrl.rollout.engine import Request, Sampling
 from llmrl.rollout.sampling import draw
 from tests.recording import TapeRecorder
-from tests.rollout.test_engines import FEW_STOPS, generator_for, sample, sampler_error
+from tests.rollout.test_engines import FEW_STOPS, ROOTED_PROMPTS, generator_for, sample, sampler_error
 from tests.tiny import PACKED, make_model, relative_error
 
 
@@ -64,6 +64,14 @@ def test_replay_gives_the_portable_samples(monkeypatch, family):
     assert record.replays == max(lengths)
 
 
+def test_replay_reads_a_shared_root(monkeypatch):
+    model, record = make_model("gemma2", stop_ids=FEW_STOPS), TapeRecorder()
+    generator = replaying(monkeypatch, model, record)
+    record.replays = 0
+    assert sampler_error(model, sample(generator, ROOTED_PROMPTS)) < 1e-4
+    assert record.replays > 10
+
+
 @pytest.mark.parametrize("budget", [None, 250])
 def test_rows_wait_for_tools_and_join(monkeypatch, budget):
     model, record = make_model("gemma2"), TapeRecorder()
@@ -107,6 +115,6 @@ def test_the_portable_path_takes_over(monkeypatch, caplog, family, settings, rec
 
 
 def test_rounding_in_a_parallel_sum_draws_no_token_that_was_ruled_out(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "cumsum_", lambda self, dim: self.cumsum(dim) + torch.arange(4) * 1e-6)
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda self, dim: torch.cumsum(self + 1e-6, dim))
     tokens, _ = draw(torch.tensor([[2.0, 1, 0, 0]]), torch.zeros(1), Sampling(1.0, 2, 1.0, frozenset(), (), str))
     assert tokens.tolist() == [0]
