@@ -135,8 +135,9 @@ class Store:
             for key, tensor in load_file(path / _OPTIMIZER).items():
                 name, _, kind = key.rpartition("/")
                 master = self._weights.masters[name]
-                tensor = tensor.to(master.device) if kind == "step" else self._weights.part(tensor, master)
-                self._optimizer.state[master][kind] = tensor.clone()
+                self._optimizer.state[master][kind].copy_(
+                    tensor if kind == "step" else self._weights.part(tensor, master)
+                )
         except (OSError, KeyError, SafetensorError, json.JSONDecodeError) as error:
             raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error
         return Position(**state["position"])

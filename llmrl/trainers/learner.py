@@ -61,6 +61,10 @@ class Learner:
     def plan(self, total_steps: int) -> None:
         """Starts afresh, with a schedule over `total_steps`."""
         self.optimizer.state.clear()
+        # Adam would make these after the first backward pass, which had then taken their memory for its own.
+        for master in self._weights.masters.values():
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[master] = {"step": torch.zeros((), device=master.device), **moments}
         kind = self._config.lr_scheduler_type.replace("constant", "constant_with_warmup")
         self.scheduler = get_scheduler(kind, self.optimizer, self._config.warmup_steps, total_steps)
 
