@@ -12,14 +12,16 @@ from torch import Tensor
 from llmrl.models.attention import Scoring, additive_mask
 from llmrl.types import Tree
 
-# oneDNN compiles a kernel for each shape, so key counts are rounded up to a few.
-_KEY_MULTIPLE = 32
+
+def _rounded(keys: int) -> int:
+    """oneDNN compiles a kernel for each shape, so key counts are rounded up to eight for each doubling."""
+    return keys + -keys % max(32, 2 ** keys.bit_length() // 16)
 
 
 class _Tile(NamedTuple):
     queries: slice
     keys: Tensor  # [kv heads x keys], rows of the flattened keys
-    mask: Tensor  # [queries, 1, keys]
+    mask: Tensor  # [queries, 1, last keys]; every query sees the keys before those
 
 
 class TreeLayout:
@@ -44,12 +46,13 @@ class TreeLayout:
         reachable = (ends[:stop] > start) & scoring.in_window(positions[start:stop].min(), positions[:stop])
         keys = reachable.nonzero().squeeze(1)
         count = len(keys)
-        keys = torch.nn.functional.pad(keys, (0, -count % _KEY_MULTIPLE))
+        keys = torch.nn.functional.pad(keys, (0, _rounded(count) - count))
         queries = torch.arange(start, stop)[:, None]
         visible = (keys <= queries) & (queries < ends[keys]) & scoring.in_window(positions[queries], positions[keys])
         visible[:, count:] = False
         rows = (torch.arange(heads)[:, None] * tokens + keys).flatten()
-        mask = additive_mask(visible.to(key.device), key.dtype)[:, None]
+        seen_by_all = int(visible.all(0).cumprod(0).sum()) // 32 * 32
+        mask = additive_mask(visible[:, seen_by_all:].to(key.device), key.dtype)[:, None]
         return _Tile(slice(start - self._known, stop - self._known), rows.to(key.device), mask)
 
 
@@ -63,7 +66,8 @@ def _scaled_queries(query: Tensor, tile: _Tile, scoring: Scoring) -> Tensor:
 
 
 def _probabilities(scores: Tensor, tile: _Tile) -> Tensor:
-    scores.unflatten(1, (len(tile.mask), -1)).add_(tile.mask)
+    queries, _, masked = tile.mask.shape
+    scores.unflatten(1, (queries, -1))[..., scores.shape[-1] - masked :].add_(tile.mask)
     return scores.softmax(-1)
 
 
