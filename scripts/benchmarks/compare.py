@@ -1,33 +1,39 @@
-"""Times llmrl beside TRL, each in a process of its own. Run it on an idle machine."""
+"""Times llmrl beside its peers, each in a process of its own. Run it on an idle machine."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from statistics import fmean
 
-from workloads import WORKLOADS
+from workloads import HEADLINE, WIDE, WORKLOADS
 
-HERE = Path(__file__).parent
-# The fastest micro-batch size found for TRL on each workload.
-TRL_MICRO_BATCH = {"short": 2, "few-shot": 2, "lora": 2, "tools": 2, "ppo": 8}
+HERE = Path(__file__).resolve().parent
+SERVE = HERE.parent / "vllm/serve.sh"
+# The fastest micro-batch size found for TRL on each algorithm's workloads.
+TRL_MICRO_BATCH = {"grpo": 2, "ppo": 8}
 # llmrl tunes glibc's allocator by itself. These give the peer the same.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+SEEDS = range(3)
 
 
-def run(script, *arguments, **environment):
-    command = [sys.executable, HERE / script, *map(str, arguments)]
+def run(script, *arguments, python=(sys.executable,), **environment):
+    command = [*python, HERE / script, *map(str, arguments)]
     finished = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(finished.stderr)
-    result = json.loads(finished.stdout.splitlines()[-1])
+    result = json.loads([line for line in finished.stdout.splitlines() if line.startswith('{"')][-1])
     print(script, *arguments, {name: round(value, 2) for name, value in result.items()}, flush=True)
     return result
 
 
-def trl_with_ppo():
-    """TRL 1.12.0, in a folder that goes ahead of the installed release."""
+def trl_release(workload):
+    """For PPO, TRL 1.12.0 in a folder that goes ahead of the installed release."""
+    if workload.algorithm != "ppo":
+        return {}
     folder = HERE.parents[1] / ".venv-trl-1.12"
     if not folder.exists():
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, "trl==1.12.0"]
@@ -35,29 +41,57 @@ def trl_with_ppo():
     return {"PYTHONPATH": str(folder)}
 
 
+@cache
+def peer_result(name, steps, generator, micro_batch):
+    workload = WORKLOADS[name]
+    if workload.algorithm != "generate":
+        size = micro_batch or TRL_MICRO_BATCH[workload.algorithm]
+        return run("run_trl.py", name, steps, size, **trl_release(workload), **TUNED_ALLOCATOR)
+    python = (sys.executable,) if generator == "transformers" else (SERVE, "--python")
+    cores = f"0-{os.cpu_count() - 1}"
+    return run("run_generator.py", name, steps, generator, python=python, CORES=cores, **TUNED_ALLOCATOR)
+
+
+def step_row(name, options):
+    steps = options.steps + 1
+    ours = run("run_llmrl.py", name, steps)
+    cells = [f"{ours['ms_per_token']:.2f} ms, {ours['peak_gb']:.1f} GB", f"{ours['product_share']:.0%}"]
+    if options.trl_defaults:
+        run("run_trl.py", name.removesuffix("-shared"), 1, "defaults", **trl_release(WORKLOADS[name]))
+    if options.no_peer:
+        return [*cells, "", ""]
+    peer = peer_result(name.removesuffix("-shared"), steps, options.generator, options.micro_batch)
+    speed_up = peer["ms_per_token"] / ours["ms_per_token"]
+    return [*cells, f"{peer['ms_per_token']:.2f} ms, {peer['peak_gb']:.1f} GB", f"{speed_up:.1f}x"]
+
+
+def time_to_reward_row():
+    pairs = [[run("run_to_reward.py", side, seed, **TUNED_ALLOCATOR) for side in ("llmrl", "trl")] for seed in SEEDS]
+    ours, peer = ({name: fmean(each[name] for each in side) for name in side[0]} for side in zip(*pairs))
+    own_cell, peer_cell = (f"{side['seconds']:.0f} s, {side['held_out']:.0%} right" for side in (ours, peer))
+    return [own_cell, "", peer_cell, f"{peer['seconds'] / ours['seconds']:.1f}x"]
+
+
 def main():
+    headline = [*HEADLINE, "time-to-reward"]
+    known = [*headline, *WIDE]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", default=headline, help=f"wide, or any of {', '.join(known)}")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--no-peer", action="store_true", help="time only llmrl")
+    parser.add_argument("--generator", choices=["vllm", "vllm-eager", "transformers"], default="vllm")
+    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of the fastest found")
     parser.add_argument("--trl-defaults", action="store_true", help="also run TRL at its defaults, for its memory")
     options = parser.parse_args()
+    names = list(WIDE) if options.workloads == ["wide"] else options.workloads
+    if unknown := set(names) - set(known):
+        parser.error(f"there is no workload {min(unknown)}")
     os.environ.update(GSM8K=str(options.gsm8k.resolve(strict=True)), HF_HUB_DISABLE_TELEMETRY="1")
 
-    steps, peers, lines = options.steps + 1, {}, []
-    for name in options.workloads:
-        ours = run("run_llmrl.py", name, steps)
-        peer_name = name.removesuffix("-shared")
-        if peer_name not in peers:
-            release = trl_with_ppo() if WORKLOADS[name].algorithm == "ppo" else {}
-            size = TRL_MICRO_BATCH[peer_name]
-            peers[peer_name] = run("run_trl.py", peer_name, steps, size, **release, **TUNED_ALLOCATOR)
-            if options.trl_defaults:
-                run("run_trl.py", peer_name, 1, "defaults", **release)
-        peer = peers[peer_name]
-        cells = [f"{side['ms_per_token']:.1f} ms, {side['peak_gb']:.1f} GB" for side in (ours, peer)]
-        lines.append(f"| `{name}` | {' | '.join(cells)} | {peer['ms_per_token'] / ours['ms_per_token']:.1f}x |")
-    print("\n| Workload | llmrl, a token | TRL at its fastest | Speed-up |\n|---|---|---|---|", *lines, sep="\n")
+    table = {name: time_to_reward_row() if name == "time-to-reward" else step_row(name, options) for name in names}
+    print("\n| Workload | llmrl | Products alone | Peer | Speed-up |\n|---|---|---|---|---|")
+    print(*(f"| `{name}` | {' | '.join(cells)} |" for name, cells in table.items()), sep="\n")
 
 
 if __name__ == "__main__":

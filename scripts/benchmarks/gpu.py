@@ -9,8 +9,9 @@ import tempfile
 from logging.handlers import BufferingHandler
 
 from compare import run
+from meter import Meter, report
 from run_trl import shared_settings
-from workloads import LEARNING_RATE, Meter, Workload, varied_reward
+from workloads import LEARNING_RATE, Workload, varied_reward
 
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
@@ -102,7 +103,8 @@ def time_side(shape, model, steps, generation=None, micro_batch=None):
         config = library.GRPOConfig(**settings)
         library.GRPOTrainer(model, reward, config, rows, callbacks=[FinishStep(), meter.callback()]).train()
     fallbacks = sum("portable path takes over" in record.getMessage() for record in log.buffer)
-    meter.report(fallbacks=fallbacks, **({"peak_gb": torch.cuda.max_memory_allocated() / 1e9} if on_gpu else {}))
+    memory = {"peak_gb": torch.cuda.max_memory_allocated() / 1e9} if on_gpu else {}
+    report(meter.result() | memory | {"fallbacks": fallbacks})
 
 
 def fastest_trl(shape, model, steps, micro_batches, generations):

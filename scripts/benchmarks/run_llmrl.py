@@ -1,17 +1,21 @@
-"""llmrl's side of a benchmark, at its defaults: run_llmrl.py WORKLOAD STEPS"""
+"""llmrl's side of a benchmark, at its defaults: run_llmrl.py WORKLOAD STEPS
+
+The first step warms up. One more step, which is not timed, counts the matrix products.
+"""
 
 import sys
 import tempfile
 from statistics import fmean
 
+from meter import Meter, report
 from workloads import (
     LEARNING_RATE,
     MODEL,
     TOOL_CALL,
     TURN_TOKENS,
     WORKLOADS,
-    Meter,
     look_up,
+    model_name,
     reward_model,
     rows,
     tool_tokenizer,
@@ -19,18 +23,31 @@ from workloads import (
 )
 
 
-def main(workload, steps, folder):
-    meter = Meter()
-    from transformers import TrainerCallback
+def generating(workload, steps, folder, meter):
+    from llmrl import RolloutGenerator
 
+    generator = RolloutGenerator(workload.model)
+    prompts = [row["prompt"] for row in rows(workload, steps)]
+
+    def step(number):
+        batch = prompts[number * workload.prompts :][: workload.prompts]
+        groups = generator.generate(
+            batch, num_generations=workload.generations, max_completion_length=workload.max_tokens, seed=number
+        )
+        return sum(episode.num_actions for group in groups for episode in group)
+
+    meter.mark()
+    for number in range(steps):
+        meter.tokens += step(number)
+        meter.mark()
+    return {}, lambda: step(steps - 1)
+
+
+def make_trainer(workload, steps, folder):
     import llmrl.chat
 
-    class CountTokens(TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            meter.tokens += state.log_history[-1]["completions/tokens"]
-
     settings = {
-        "output_dir": folder,
+        "output_dir": f"{folder}/run",
         "max_steps": steps,
         "shuffle_dataset": False,
         "prompts_per_step": workload.prompts,
@@ -40,8 +57,9 @@ def main(workload, steps, folder):
         "learning_rate": LEARNING_RATE,
         "beta": workload.beta,
         "use_peft": workload.lora,
+        "precision": "fp32" if workload.fp32 else "auto",
     }
-    arguments = {"callbacks": [CountTokens(), meter.callback()]}
+    arguments = {}
     if workload.turns > 1:
         llmrl.chat.ChatFormat.tool_calls = lambda *_: TOOL_CALL
         settings |= {"max_turns": workload.turns, "max_turn_length": TURN_TOKENS}
@@ -52,10 +70,45 @@ def main(workload, steps, folder):
         reward = llmrl.RewardModel(f"{folder}/judge", MODEL)
     else:
         trainer_class, config, reward = llmrl.GRPOTrainer, llmrl.GRPOConfig(**settings), varied_reward
-    trainer = trainer_class(MODEL, reward, config, rows(workload, steps), **arguments)
+    return trainer_class(model_name(workload, folder), reward, config, rows(workload, steps), **arguments)
+
+
+def training(workload, steps, folder, meter):
+    from transformers import TrainerCallback
+
+    from llmrl.trainers.checkpoint import Position
+
+    class CountTokens(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            meter.tokens += state.log_history[-1]["completions/tokens"]
+
+    trainer = make_trainer(workload, steps, folder)
+    trainer.add_callback(CountTokens())
+    trainer.add_callback(meter.callback())
     trainer.train()
+
+    def step():
+        position = Position(step=steps - 1, cursor=(steps - 1) * workload.prompts, beta=workload.beta)
+        return trainer.stepper.learn(position, trainer.stepper.explore(position))[1]["completions/tokens"]
+
     timed = trainer.state.log_history[1:]
-    meter.report(**{name: fmean(step[name] for step in timed) for name in timed[0] if name.startswith("time/")})
+    return {name: fmean(step[name] for step in timed) for name in timed[0] if name.startswith("time/")}, step
+
+
+def main(workload, steps, folder):
+    meter = Meter()
+    phases, step = (generating if workload.algorithm == "generate" else training)(workload, steps, folder, meter)
+    result = meter.result() | phases
+
+    from floor import ProductCounter, peak_flops
+
+    from llmrl.models.hardware import compute_dtype, default_device
+
+    peak = peak_flops(compute_dtype("fp32" if workload.fp32 else "auto", default_device()))
+    with ProductCounter() as counter:
+        tokens = step()
+    floor = 1000 * counter.flops / peak / tokens
+    report(result | {"peak_gflops": peak / 1e9, "product_share": floor / result["ms_per_token"]})
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ With a micro-batch size it runs at its fastest: bf16 weights and no gradient che
 import sys
 import tempfile
 
+from meter import Meter, report
 from workloads import (
     LEARNING_RATE,
     MODEL,
     TOOL_CALL,
     TURN_TOKENS,
     WORKLOADS,
-    Meter,
     look_up,
+    model_name,
     reward_model,
     rows,
     tool_tokenizer,
@@ -70,7 +71,8 @@ def grpo(workload, steps, settings, dtype, meter):
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if workload.lora else None
     dataset = Dataset.from_list(rows(workload, steps))
-    return Counting(MODEL, varied_reward, config, dataset, peft_config=lora, **arguments)
+    model = model_name(workload, settings["output_dir"])
+    return Counting(model, varied_reward, config, dataset, peft_config=lora, **arguments)
 
 
 def ppo(workload, steps, settings, dtype, meter):
@@ -115,7 +117,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         build = ppo if workload.algorithm == "ppo" else grpo
         settings = shared_settings(workload, micro_batch, scratch)
-        trainer = build(workload, steps, settings, "bfloat16" if micro_batch else "float32", meter)
+        dtype = "bfloat16" if micro_batch and not workload.fp32 else "float32"
+        trainer = build(workload, steps, settings, dtype, meter)
         trainer.add_callback(meter.callback())
         trainer.train()
-    meter.report()
+    report(meter.result())

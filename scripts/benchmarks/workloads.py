@@ -1,13 +1,10 @@
-"""The work that both sides of a benchmark do, and how a side reports its result."""
+"""The work that both sides of a benchmark do."""
 
 import json
 import os
-import resource
-import sys
-import time
 import zlib
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import cycle, islice
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,11 +15,14 @@ TOOL_CALL = {"tool_calls": [{"type": "function", "function": {"name": "look_up",
 
 @dataclass(frozen=True)
 class Workload:
-    algorithm: str = "grpo"
+    algorithm: str = "grpo"  # or "ppo", or "generate" for the rollout alone
+    model: str = MODEL  # or a name in SHAPES
+    fp32: bool = False
     prompts: int = 4
     generations: int = 8
     max_tokens: int = 192
     examples: int = 0  # worked ones, in the system prompt
+    prompt_tokens: tuple[int, ...] = ()  # lengths, taken in turn, of plain-text prompts in place of the questions
     beta: float = 0.0
     lora: bool = False
     epochs: int = 1
@@ -30,23 +30,85 @@ class Workload:
     turns: int = 1  # each is taken for a tool call, and has at most TURN_TOKENS
 
 
+# Random weights under MODEL's tokenizer. They hardly ever stop, so replies run to the limit.
+_SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+SHAPES = {
+    "wide-vocabulary": {"model_type": "qwen2", "vocab_size": 151936, "num_hidden_layers": 8, **_SMALL},
+    "eight-layers": {"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 8, **_SMALL},
+    "convolutional": {
+        "model_type": "lfm2",
+        "vocab_size": 49152,
+        "num_hidden_layers": 9,
+        "layer_types": ["conv", "conv", "full_attention"] * 3,
+        **_SMALL,
+    },
+}
+
+_SHORT, _FEW_SHOT = Workload(), Workload(max_tokens=96, examples=4)
 _PPO = Workload(algorithm="ppo", prompts=16, generations=1, max_tokens=64, beta=0.05, epochs=2)
-WORKLOADS = {
-    "short": Workload(),
-    "few-shot": Workload(max_tokens=96, examples=4),
+HEADLINE = {
+    "short": _SHORT,
+    "few-shot": _FEW_SHOT,
     "lora": Workload(beta=0.04, lora=True),
     "tools": Workload(turns=4, max_tokens=448),
     "ppo": _PPO,
     "ppo-shared": replace(_PPO, critic="shared"),
+    "generate-short": replace(_SHORT, algorithm="generate"),
+    "generate-few-shot": replace(_FEW_SHOT, algorithm="generate"),
 }
+
+_BASE = Workload(max_tokens=48)
+WIDE = {
+    "base": _BASE,
+    "distilgpt2": replace(_BASE, model="distilbert/distilgpt2", prompt_tokens=(90,)),
+    "360m": replace(_BASE, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "wide-vocabulary": replace(_BASE, model="wide-vocabulary"),
+    "plain-path": replace(_BASE, model="convolutional"),
+    "fp32": replace(_BASE, fp32=True),
+    "groups-of-2": replace(_BASE, prompts=16, generations=2),
+    "group-of-64": replace(_BASE, prompts=1, generations=64),
+    "1-prompt": replace(_BASE, prompts=1),
+    "256-prompts": replace(_BASE, prompts=256, generations=2, max_tokens=8, prompt_tokens=(10,)),
+    "prompts-of-10": replace(_BASE, prompt_tokens=(10,)),
+    "prompt-of-4000": replace(_BASE, prompts=1, prompt_tokens=(4000,)),
+    "replies-of-8": replace(_BASE, max_tokens=8),
+    "replies-of-2000": replace(_BASE, model="eight-layers", prompts=1, generations=4, max_tokens=2000),
+    "uneven": replace(_BASE, prompts=8, generations=4, prompt_tokens=(10, 20, 40, 2000, 10, 80, 20, 300)),
+}
+WORKLOADS = HEADLINE | WIDE
+
+
+def model_name(workload, folder):
+    """What to load, which for a shape is first made in `folder`."""
+    if workload.model not in SHAPES:
+        return workload.model
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
+
+    set_seed(0)
+    tokenizer, path = AutoTokenizer.from_pretrained(MODEL), f"{folder}/model"
+    specials = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = AutoConfig.for_model(
+        **SHAPES[workload.model], **specials, tie_word_embeddings=True, max_position_embeddings=8192
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
 
 
 def rows(workload, steps):
-    with Path(os.environ["GSM8K"]).open() as file:
-        problems = [json.loads(line) for line in islice(file, workload.examples + workload.prompts * steps)]
+    problems = [json.loads(line) for line in Path(os.environ["GSM8K"]).read_text().splitlines()]
+    count = workload.prompts * steps
+    if workload.prompt_tokens:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(MODEL if workload.model in SHAPES else workload.model)
+        text = iter(tokenizer(" ".join(p["question"] for p in problems), verbose=False)["input_ids"])
+        lengths = islice(cycle(workload.prompt_tokens), count)
+        return [{"prompt": tokenizer.decode(list(islice(text, length)))} for length in lengths]
     shots = "\n\n".join(f"Question: {p['question']}\nAnswer: {p['answer']}" for p in problems[: workload.examples])
     system = [{"role": "system", "content": f"Solve the problem as in these examples.\n\n{shots}"}] if shots else []
-    return [{"prompt": [*system, {"role": "user", "content": p["question"]}]} for p in problems[workload.examples :]]
+    asked = problems[workload.examples :][:count]
+    return [{"prompt": [*system, {"role": "user", "content": p["question"]}]} for p in asked]
 
 
 def varied_reward(completion_ids, **kwargs):
@@ -77,40 +139,3 @@ def reward_model(dtype):
 
     torch.manual_seed(0)
     return AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=1, dtype=dtype)
-
-
-class Meter:
-    """Make one before importing torch. Each side adds its sampled tokens to `tokens`, and ends each step."""
-
-    def __init__(self):
-        self._created = time.perf_counter()
-        self._marks = []
-        self.tokens = 0
-
-    def callback(self):
-        from transformers import TrainerCallback
-
-        meter = self
-
-        class Mark(TrainerCallback):
-            def mark(self, *args, **kwargs):
-                meter._marks.append((time.perf_counter(), meter.tokens))
-
-            on_train_begin = on_step_end = mark
-
-        return Mark()
-
-    def report(self, **more):
-        steps = [(after[0] - before[0], after[1] - before[1]) for before, after in pairwise(self._marks)]
-        timed = steps[1:] or steps
-        seconds, tokens = map(sum, zip(*timed))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        result = {
-            "ms_per_token": 1000 * seconds / tokens,
-            "step_seconds": seconds / len(timed),
-            "step_tokens": tokens / len(timed),
-            "warm_up_step_seconds": steps[0][0],
-            "start_up_seconds": self._marks[0][0] - self._created,
-            "peak_gb": peak / 1e9,
-        }
-        print(json.dumps(result | more))
