@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_CHUNK_LOGITS = 2**25
-_GPU_CHUNK_FACTOR = 8
+_CHUNK_LOGITS = 3 * 2**24
+_GPU_CHUNK_FACTOR = 5
 # On a CPU the softmax runs over slices that stay in the cache.
 _CPU_SLICE_LOGITS = 2**19
 
@@ -28,8 +28,10 @@ def token_logprobs(
         return _LogSoftmaxAt.apply(to_logits(hidden), actions, temperature, with_entropy)
 
     size = max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // vocabulary, 1)
-    *earlier, last = zip(hidden.split(size), actions.split(size))
-    # The backward pass starts with the last chunk, so only the earlier ones need recomputing.
+    # The backward pass starts with the last chunk, which alone needs no recomputing. So the short one goes first.
+    whole, rest = divmod(len(hidden), size)
+    sizes = [rest] * bool(rest) + [size] * whole
+    *earlier, last = zip(hidden.split(sizes), actions.split(sizes))
     chunks = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
     logprobs, entropies = zip(*chunks, score(*last))
     return torch.cat(logprobs), torch.cat(entropies)

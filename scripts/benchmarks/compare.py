@@ -57,7 +57,7 @@ def step_row(name, options):
     ours = run("run_llmrl.py", name, steps)
     cells = [f"{ours['ms_per_token']:.2f} ms, {ours['peak_gb']:.1f} GB", f"{ours['product_share']:.0%}"]
     if options.trl_defaults:
-        run("run_trl.py", name.removesuffix("-shared"), 1, "defaults", **trl_release(WORKLOADS[name]))
+        run("run_trl.py", name.removesuffix("-shared"), 2, "defaults", **trl_release(WORKLOADS[name]))
     if options.no_peer:
         return [*cells, "", ""]
     peer = peer_result(name.removesuffix("-shared"), steps, options.generator, options.micro_batch)
