@@ -38,8 +38,9 @@ class Perceptron:
         *hidden, (last_matrix, last_bias) = self.layers(weights)
         signals = [inputs]
         for matrix, bias in hidden:
-            total = signals[-1] @ matrix + bias
-            signals.append(np.tanh(total) if self.activation == "tanh" else np.maximum(total, 0))
+            total = signals[-1] @ matrix
+            total += bias
+            signals.append(np.tanh(total, out=total) if self.activation == "tanh" else np.maximum(total, 0, out=total))
         return [*signals, signals[-1] @ last_matrix + last_bias]
 
     def backward(self, weights: np.ndarray, signals: list[np.ndarray], gradient: np.ndarray) -> np.ndarray:
@@ -48,7 +49,8 @@ class Perceptron:
         layers = list(zip(signals, self.layers(weights), self.layers(result)))
         while layers:
             signal, (matrix, _), (matrix_gradient, bias_gradient) = layers.pop()
-            matrix_gradient[:], bias_gradient[:] = signal.T @ gradient, ones @ gradient
+            np.matmul(signal.T, gradient, out=matrix_gradient)
+            np.matmul(ones, gradient, out=bias_gradient)
             if layers:
                 gradient = np.dot(gradient, matrix.T)
                 gradient *= 1 - signal * signal if self.activation == "tanh" else signal > 0

@@ -1,6 +1,7 @@
 """The policy update that PPO and GRPO share: several passes of the language-model trainers' loss over one batch."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -37,7 +38,9 @@ def minibatches(
     columns: tuple[Tensor, ...], config: SurrogateConfig, rng: np.random.Generator
 ) -> Iterator[tuple[Tensor, ...]]:
     """Every row once in each epoch, in a new order."""
-    size = len(columns[0])
+    size, arrays = len(columns[0]), [column.numpy() for column in columns]
+    cuts = np.cumsum([0, *map(len, np.array_split(arrays[0], min(config.num_minibatches, size)))])
     for _ in range(config.epochs):
-        for rows in torch.from_numpy(rng.permutation(size)).tensor_split(min(config.num_minibatches, size)):
-            yield tuple(column.index_select(0, rows) for column in columns)
+        order = rng.permutation(size)
+        for start, stop in pairwise(cuts):
+            yield tuple(torch.from_numpy(array.take(order[start:stop], 0)) for array in arrays)
