@@ -21,7 +21,7 @@ _MAX_POINTS = 250
 _MAX_GROUPS = 24
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8a5cc2")  # Mostly Okabe-Ito.
 _FIRST_METRICS = ("reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", "completions/mean_length")
-_EVAL_BOUNDS = ("eval_reward_low", "eval_reward_high")
+_BOUNDS = ("_low", "_high")
 _PHASES = ("rollout", "reward", "targets", "update", "sync")
 
 
@@ -115,12 +115,12 @@ def _numeric_keys(logs: list[list[Record]], first: Sequence[str]) -> list[str]:
 
 
 def _points(log: list[Record], key: str) -> np.ndarray:
-    """Rows of step, value, low, high. Only the held-out reward has an interval."""
+    """Rows of step, value, low, high. Only held-out figures have intervals."""
     kept = [record for record in log if isinstance(record.get(key), int | float)]
     points = np.array([(record["step"], record[key]) for record in kept], float).reshape(-1, 2)[:, [0, 1, 1, 1]]
-    if key == "eval_reward":
+    if key.startswith("eval_"):
         for point, record in zip(points, kept):
-            point[2:] = [record[bound] if _is_finite(record.get(bound)) else point[1] for bound in _EVAL_BOUNDS]
+            point[2:] = [record[key + end] if _is_finite(record.get(key + end)) else point[1] for end in _BOUNDS]
     return points
 
 
@@ -176,7 +176,8 @@ def _figure(value: Any) -> str:
 
 def _render(runs: list[_Run]) -> str:
     metrics, evaluations = [run.metrics for run in runs], [run.evaluations for run in runs]
-    eval_keys = [key for key in _numeric_keys(evaluations, ["eval_reward"]) if key not in _EVAL_BOUNDS]
+    logged = _numeric_keys(evaluations, ["eval_reward"])
+    eval_keys = [key for key in logged if key not in {name + end for name in logged for end in _BOUNDS}]
     settings = {key: [str(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True

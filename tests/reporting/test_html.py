@@ -99,10 +99,11 @@ def test_runs_are_overlaid_on_true_axes(tmp_path):
 def test_evaluations_show_their_interval(tmp_path):
     evaluations = [
         {"step": 0, "eval_reward": 0.2, "eval_reward_low": 0.1, "eval_reward_high": 0.3, "prompt_rewards": [0, 1]},
-        {"step": 10, "eval_reward": 0.6, "eval_reward_low": None, "eval_pass@1": 0.5},
+        {"step": 10, "eval_reward": 0.6, "eval_reward_low": None, "eval_pass@1": 0.5, "eval_pass@1_low": 0.4},
     ]
     page = report(make_run(tmp_path / "a", evaluations=evaluations))
     assert page.plotted("eval_reward", "polygon") == {"a": [(0, 0.1), (10, 0.6), (10, 0.6), (0, 0.3)]}
+    assert page.plotted("eval_pass@1", "polygon") == {"a": [(10, 0.4), (10, 0.5)]}
     assert page.rows("evaluations")[:2] == [
         ["Run", "Step", "95% interval", "eval_reward", "eval_pass@1"],
         ["a", "0", "0.1 to 0.3", "0.2", "\N{EN DASH}"],
