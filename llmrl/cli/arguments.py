@@ -35,7 +35,8 @@ INPUTS: Extra = {
 
 def _read_yaml(path: str) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(Path(path).read_bytes()) or {}
+        # A line pasted from a web page may have a no-break space after its colon.
+        settings = yaml.safe_load(re.sub(rb"(?m)^(\w+:)\xc2\xa0", rb"\1 ", Path(path).read_bytes())) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     if not isinstance(settings, dict):

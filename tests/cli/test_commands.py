@@ -112,6 +112,12 @@ def test_mistakes_get_one_line(options, capsys, more, words):
     assert words in line
 
 
+def test_a_pasted_no_break_space_parts_option_and_value(tmp_path):
+    (tmp_path / "run.yaml").write_text("seed:\u00a07\nsystem_prompt: |-\n  Say:\u00a0yes\n", encoding="utf-8")
+    _, config = parse("grpo", "", GRPOConfig, {}, ["--config", str(tmp_path / "run.yaml")])
+    assert (config.seed, config.system_prompt) == (7, "Say:\u00a0yes")
+
+
 @pytest.mark.parametrize("text", ["Answer: briefly", "[think] first", "007", "{question}", "yes", "# Task"])
 def test_text_options_stay_text(text):
     _, config = parse("grpo", "", GRPOConfig, {}, ["--system_prompt", text])
