@@ -5,5 +5,6 @@ reward_funcs: recipes/addition.py:correct
 system_prompt: Answer briefly.
 eval_size: 200
 max_completion_length: 32
-max_steps: 40
+max_steps: 70
+lr_scheduler_type: linear
 output_dir: runs/addition_grpo

@@ -53,7 +53,7 @@ def parsing(folder):
 def launchers(folder):
     single = ["accelerate", "launch", "--config_file", "recipes/accelerate/single.yaml", "-m", "llmrl"]
     for name, launcher in {"llmrl": ["llmrl"], "accelerate": single}.items():
-        flags = [*QUICKSTART, "--eval_size", 0, "--max_steps", 3, "--output_dir", folder / name]
+        flags = [*QUICKSTART, "--eval_size", "null", "--max_steps", 3, "--output_dir", folder / name]
         command(f"3 quickstart steps through {name}, saving included", "grpo", *flags, launcher=launcher)
         lines = (folder / name / "metrics.jsonl").read_text().splitlines()
         say(f"  the last took {json.loads(lines[-1])['step_time']:.2f} s")

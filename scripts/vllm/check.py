@@ -62,6 +62,8 @@ def real_server(log: Path) -> Iterator[str]:
 
 def trainer_for(url: str, folder: Path, **changes: Any) -> GRPOTrainer:
     settings = RECIPE | {"vllm_server_base_url": url, "output_dir": str(folder), "save_steps": 0} | changes
+    # These runs are too short for the recipe's decay.
+    settings["lr_scheduler_type"] = "constant"
     inputs = {name: settings.pop(name) for name in ("model", "train_dataset", "reward_funcs")}
     return GRPOTrainer(args=GRPOConfig(**settings), **inputs)
 
