@@ -80,7 +80,7 @@ class Network(nn.Module):
         """The outputs for acting, which needs no gradient."""
         if self.normalizer is not None:
             features = self.normalizer(torch.from_numpy(features)).numpy()
-        return self.perceptron.forward(self.weights.detach().numpy(), features)[-1]
+        return self.perceptron.forward(self.perceptron.layers(self.weights.detach().numpy()), features)[-1]
 
 
 class Critic(Network):
@@ -120,8 +120,8 @@ class QNetwork(NeuralPolicy):
 class StochasticPolicy(NeuralPolicy):
     output_gain = 0.01  # every action starts about equally likely
 
-    def score(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Each action's log-probability and the entropy of its distribution, both [batch]."""
+    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
+        """Each action's log-probability and the entropy of its distribution (or 0, without), both [batch]."""
         raise NotImplementedError
 
 
@@ -131,9 +131,10 @@ class CategoricalPolicy(StochasticPolicy):
         # The largest logit after adding Gumbel noise is a sample from the softmax.
         return (logits if rng is None else logits + rng.gumbel(size=logits.shape)).argmax(-1)
 
-    def score(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
         logprobs = self(observations).log_softmax(-1)
-        return logprobs.gather(-1, actions[:, None]).squeeze(-1), -(logprobs.exp() * logprobs).sum(-1)
+        chosen = logprobs.gather(-1, actions[:, None]).squeeze(-1)
+        return chosen, -(logprobs.exp() * logprobs).sum(-1) if with_entropy else 0.0
 
 
 class GaussianPolicy(StochasticPolicy):
@@ -149,9 +150,9 @@ class GaussianPolicy(StochasticPolicy):
             return means
         return means + np.exp(self.log_std.detach().numpy()) * rng.standard_normal(means.shape, dtype=np.float32)
 
-    def score(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
         normal = Normal(self(observations), self.log_std.exp(), validate_args=False)
-        return normal.log_prob(actions).sum(-1), normal.entropy().sum(-1)
+        return normal.log_prob(actions).sum(-1), normal.entropy().sum(-1) if with_entropy else 0.0
 
 
 def initial_policy(spaces: Spaces, config: NeuralConfig, rng: np.random.Generator) -> StochasticPolicy:

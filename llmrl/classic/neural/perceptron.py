@@ -5,6 +5,7 @@ numpy. Losses on the outputs are ordinary torch.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 Activation = Literal["tanh", "relu"]
+Layers = list[tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,11 @@ class Perceptron:
     sizes: list[int]  # inputs, hidden layers, outputs
     activation: Activation
 
-    @property
+    @cached_property
     def num_weights(self) -> int:
         return sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.sizes))
 
-    def layers(self, weights: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def layers(self, weights: np.ndarray) -> Layers:
         """Views of each layer's [inputs, outputs] matrix and [outputs] bias."""
         layers, start = [], 0
         for inputs, outputs in pairwise(self.sizes):
@@ -33,9 +35,9 @@ class Perceptron:
             start += (inputs + 1) * outputs
         return layers
 
-    def forward(self, weights: np.ndarray, inputs: np.ndarray) -> list[np.ndarray]:
+    def forward(self, layers: Layers, inputs: np.ndarray) -> list[np.ndarray]:
         """What goes into each layer, and last what comes out."""
-        *hidden, (last_matrix, last_bias) = self.layers(weights)
+        *hidden, (last_matrix, last_bias) = layers
         signals = [inputs]
         for matrix, bias in hidden:
             total = signals[-1] @ matrix
@@ -43,15 +45,15 @@ class Perceptron:
             signals.append(np.tanh(total, out=total) if self.activation == "tanh" else np.maximum(total, 0, out=total))
         return [*signals, signals[-1] @ last_matrix + last_bias]
 
-    def backward(self, weights: np.ndarray, signals: list[np.ndarray], gradient: np.ndarray) -> np.ndarray:
+    def backward(self, layers: Layers, signals: list[np.ndarray], gradient: np.ndarray) -> np.ndarray:
         """The weights' gradient, given that of the [batch, outputs] outputs."""
-        result, ones = np.empty_like(weights), np.ones(len(gradient), dtype=weights.dtype)
-        layers = list(zip(signals, self.layers(weights), self.layers(result)))
-        while layers:
-            signal, (matrix, _), (matrix_gradient, bias_gradient) = layers.pop()
+        result, ones = np.empty(self.num_weights, gradient.dtype), np.ones(len(gradient), gradient.dtype)
+        remaining = list(zip(signals, layers, self.layers(result)))
+        while remaining:
+            signal, (matrix, _), (matrix_gradient, bias_gradient) = remaining.pop()
             np.matmul(signal.T, gradient, out=matrix_gradient)
             np.matmul(ones, gradient, out=bias_gradient)
-            if layers:
+            if remaining:
                 gradient = np.dot(gradient, matrix.T)
                 gradient *= 1 - signal * signal if self.activation == "tanh" else signal > 0
         return result
@@ -64,10 +66,10 @@ class Perceptron:
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, perceptron: Perceptron, weights: Tensor, inputs: np.ndarray) -> Tensor:
-        ctx.perceptron, ctx.weights = perceptron, weights.numpy()
-        *ctx.signals, outputs = perceptron.forward(ctx.weights, inputs)
+        ctx.perceptron, ctx.layers = perceptron, perceptron.layers(weights.numpy())
+        *ctx.signals, outputs = perceptron.forward(ctx.layers, inputs)
         return torch.from_numpy(outputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
-        return None, torch.from_numpy(ctx.perceptron.backward(ctx.weights, ctx.signals, gradient.numpy())), None
+        return None, torch.from_numpy(ctx.perceptron.backward(ctx.layers, ctx.signals, gradient.numpy())), None

@@ -26,7 +26,7 @@ def improve_policy(
         old_logprobs, _ = policy.score(batch.observations, batch.actions)
     columns = batch.observations, batch.actions, old_logprobs, advantages
     for observations, actions, old, advantage in minibatches(columns, config, rng):
-        logprobs, entropy = policy.score(observations, actions)
+        logprobs, entropy = policy.score(observations, actions, with_entropy=config.entropy_coef > 0)
         surrogate = clipped_surrogate(
             logprobs, old, advantage, trust_region=config.trust_region, epsilon=config.epsilon
         )
