@@ -62,7 +62,9 @@ def step_row(name, options):
         return [*cells, "", ""]
     peer = peer_result(name.removesuffix("-shared"), steps, options.generator, options.micro_batch)
     speed_up = peer["ms_per_token"] / ours["ms_per_token"]
-    return [*cells, f"{peer['ms_per_token']:.2f} ms, {peer['peak_gb']:.1f} GB", f"{speed_up:.1f}x"]
+    # vLLM's memory is in worker processes, which the meter does not see.
+    memory = "" if WORKLOADS[name].algorithm == "generate" else f", {peer['peak_gb']:.1f} GB"
+    return [*cells, f"{peer['ms_per_token']:.2f} ms{memory}", f"{speed_up:.1f}x"]
 
 
 def time_to_reward_row():
