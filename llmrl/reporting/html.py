@@ -177,7 +177,8 @@ def _figure(value: Any) -> str:
 def _render(runs: list[_Run]) -> str:
     metrics, evaluations = [run.metrics for run in runs], [run.evaluations for run in runs]
     logged = _numeric_keys(evaluations, ["eval_reward"])
-    eval_keys = [key for key in logged if key not in {name + end for name in logged for end in _BOUNDS}]
+    bounds = {key + end for key in logged for end in _BOUNDS}
+    eval_keys = [key for key in logged if key not in bounds]
     settings = {key: [str(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
