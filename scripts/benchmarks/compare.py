@@ -42,9 +42,11 @@ def trl_release(workload):
 
 
 @cache
-def peer_result(name, steps, generator, micro_batch):
+def peer_result(name, steps, generator, micro_batch, trl_defaults):
     workload = WORKLOADS[name]
     if workload.algorithm != "generate":
+        if trl_defaults:
+            run("run_trl.py", name, 2, "defaults", **trl_release(workload))
         size = micro_batch or TRL_MICRO_BATCH[workload.algorithm]
         return run("run_trl.py", name, steps, size, **trl_release(workload), **TUNED_ALLOCATOR)
     python = (sys.executable,) if generator == "transformers" else (SERVE, "--python")
@@ -56,11 +58,10 @@ def step_row(name, options):
     steps = options.steps + 1
     ours = run("run_llmrl.py", name, steps)
     cells = [f"{ours['ms_per_token']:.2f} ms, {ours['peak_gb']:.1f} GB", f"{ours['product_share']:.0%}"]
-    if options.trl_defaults:
-        run("run_trl.py", name.removesuffix("-shared"), 2, "defaults", **trl_release(WORKLOADS[name]))
     if options.no_peer:
         return [*cells, "", ""]
-    peer = peer_result(name.removesuffix("-shared"), steps, options.generator, options.micro_batch)
+    peer_name = name.removesuffix("-shared")
+    peer = peer_result(peer_name, steps, options.generator, options.micro_batch, options.trl_defaults)
     speed_up = peer["ms_per_token"] / ours["ms_per_token"]
     # vLLM's memory is in worker processes, which the meter does not see.
     memory = "" if WORKLOADS[name].algorithm == "generate" else f", {peer['peak_gb']:.1f} GB"
