@@ -1,4 +1,4 @@
-"""Code that only a GPU runs is used once it has matched the portable path on that GPU."""
+"""A faster path for some devices or models is used once it has matched the portable one there."""
 
 import logging
 from collections.abc import Callable

@@ -47,6 +47,7 @@ class Product:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = layers
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
         self.forget()
 
     def forget(self) -> None:
@@ -62,17 +63,21 @@ class Product:
         self._bias = None if biases[0] is None else nn.functional.pad(torch.cat(biases), (0, self._rank))
         self._widths = [len(weight) for weight in weights]
 
-    def output(self, index: int, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """All the layers' outputs, side by side."""
         if self._weight is None:
             self._prepare()
+        product = self._multiply(inputs, self._weight, self._bias, "none", [], "")
+        if not self._rank:
+            return product
+        base, low = product.tensor_split([-self._rank], -1)
+        return (low @ self._up).add_(base)
+
+    def output(self, index: int, inputs: Tensor) -> Tensor:
+        if len(self._layers) == 1:
+            return self(inputs)
         if inputs is not self._inputs:
-            product = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
-            if self._rank:
-                base, low = product.tensor_split([-self._rank], -1)
-                product = (low @ self._up).add_(base)
-            if len(self._layers) == 1:
-                return product
-            self._inputs, self._outputs = inputs, product.split_with_sizes(self._widths, -1)
+            self._inputs, self._outputs = inputs, self(inputs).split_with_sizes(self._widths, -1)
         output = self._outputs[index]
         if index == len(self._layers) - 1:
             self._inputs, self._outputs = None, ()
@@ -83,10 +88,18 @@ class _Share(nn.Module):
     def __init__(self, layer: Any, product: Product, index: int) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
-        self._product, self._index = product, index
+        self.product, self._index = product, index
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._product.output(self._index, inputs)
+        return self.product.output(self._index, inputs)
+
+
+def product_of(*layers: nn.Module) -> Product:
+    """The one product that gives these layers' outputs."""
+    products = {layer.product if isinstance(layer, _Share) else None for layer in layers}
+    if (product := products.pop()) is None or products:
+        raise LookupError("these layers were not reordered together")
+    return product
 
 
 def _siblings(name: str, layers: dict[str, Any]) -> list[str]:

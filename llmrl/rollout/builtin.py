@@ -6,16 +6,17 @@ from functools import cached_property, partial
 
 import torch
 
+from llmrl.models.fused_trunk import Trunk, choose_trunk
 from llmrl.models.hardware import working_memory
 from llmrl.models.linear import reorder_linears
 from llmrl.models.network import Network
-from llmrl.models.trunk import hidden_states
 from llmrl.packing import Packer, build_tree
 from llmrl.rollout.cache import Bank, Cache
+from llmrl.rollout.decoding import DecodeLayout
 from llmrl.rollout.engine import Reply, Request, Sampling
 from llmrl.rollout.graph_check import replay_works
 from llmrl.rollout.graphs import Recorder, ReplayedDecoder, recorder_for
-from llmrl.rollout.layouts import DecodeLayout, PrefillLayout
+from llmrl.rollout.prefill import PrefillLayout
 from llmrl.rollout.sampling import Draft, extend
 from llmrl.rollout.scheduler import Scheduler, Seat
 from llmrl.types import Tokens
@@ -39,6 +40,8 @@ class BuiltinEngine:
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self._network = view
         self._reordered = reorder_linears(view.model, device)
+        self._trunk = choose_trunk(view)
+        self.sync_weights()  # choosing made copies, which a resumed run would find stale
         # Past this size a pass is no faster for each token, and only takes more memory.
         self._budget = Budget(max_cache_tokens, 2048 if device.type == "cpu" else 16384)
 
@@ -47,14 +50,14 @@ class BuiltinEngine:
             layer.forget()
 
     def start(self, sampling: Sampling) -> "BuiltinRollout":
-        return BuiltinRollout(self._network, self._budget, sampling, self._recorder)
+        return BuiltinRollout(self._network, self._trunk, self._budget, sampling, self._recorder)
 
     @cached_property
     def _recorder(self) -> Recorder | None:
         """Checked as the first rollout starts, since a sharded policy is not on the device before."""
         network = self._network
         record = recorder_for(network.device)
-        start = partial(BuiltinRollout, network, Budget(None, _MIN_PASS_TOKENS))
+        start = partial(BuiltinRollout, network, self._trunk, Budget(None, _MIN_PASS_TOKENS))
         return record if record and replay_works(network, record, start) else None
 
 
@@ -65,7 +68,10 @@ def _affordable_tokens(network: Network) -> int:
 
 
 class BuiltinRollout:
-    def __init__(self, network: Network, budget: Budget, sampling: Sampling, record: Recorder | None) -> None:
+    def __init__(
+        self, network: Network, trunk: Trunk, budget: Budget, sampling: Sampling, record: Recorder | None
+    ) -> None:
+        self._trunk, self._group = trunk, max(kind.group for kind in network.traits.attention.values())
         self._network, self._budget, self._sampling, self._record = network, budget, sampling, record
         max_seats, self._growth = (256, 32) if network.device.type == "cpu" else (1024, 128)
         self._scheduler = Scheduler(budget.cache_tokens or _affordable_tokens(network), max_seats)
@@ -160,7 +166,7 @@ class BuiltinRollout:
             ids, tree, paths = build_tree([sequences[index] for index in part])
             named_paths = {names[index]: path for index, path in zip(part, paths)}
             layout = PrefillLayout(tree, named_paths, bank, self._cache.root, known, device)
-            hidden_states(self._network.model, ids[None].to(device), layout)
+            self._trunk(ids[None].to(device), layout)
 
     def _catch_up(self, behind: list[tuple[Seat, Draft]]) -> None:
         """Caches what was added to episodes between their turns, or lost in an eviction, but for the last token."""
@@ -179,4 +185,4 @@ class BuiltinRollout:
             seat.cached += 1
         device = self._network.device
         ids = torch.tensor([[token for _, token in tokens]], device=device)
-        return hidden_states(self._network.model, ids, DecodeLayout.fitted(places, self._cache, device))
+        return self._trunk(ids, DecodeLayout.fitted(places, self._cache, self._group))

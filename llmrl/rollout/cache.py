@@ -8,6 +8,8 @@ from torch import Tensor
 
 from llmrl.models.traits import CacheShape
 
+Places = tuple[Tensor, Tensor]  # each token's entry, and its index there
+
 
 class Bank:
     """For each layer, keys and values as [heads, entries, capacity, dim], with an entry for each name.
@@ -25,7 +27,15 @@ class Bank:
             layer: tuple(torch.zeros(heads, 0, 0, dim, dtype=dtype, device=device) for dim in dims)
             for layer, (heads, *dims) in shapes.items()
         }
-        self._device, self._growth, self._min_fill = device, growth, min_fill
+        # The same memory as attention multiplies by it: [heads x entries, dim, capacity] and [..., capacity, dim].
+        self.factors: dict[int, tuple[Tensor, Tensor]] = {}
+        self.device, self._growth, self._min_fill = device, growth, min_fill
+
+    @property
+    def entry_size(self) -> int:
+        """How many numbers an entry's keys take in one layer."""
+        heads, _, capacity, dim = next(iter(self.layers.values()))[0].shape
+        return heads * capacity * dim
 
     def hold(self, names: Collection[int], length: int) -> list[int]:
         """Keeps just these names, with room for `length` tokens each. Returns the names that are new."""
@@ -37,23 +47,23 @@ class Bank:
         self.entries.update(zip(new, sorted(set(range(self.size)) - set(self.entries.values()))))
         return new
 
-    def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
-        """places: [tokens], each entry x capacity + index. key, value: [heads, tokens, dim]."""
+    def write(self, layer: int, places: Places, key: Tensor, value: Tensor) -> None:
+        """key, value: [heads, tokens, dim]."""
         for store, states in zip(self.layers[layer], (key, value)):
-            store.flatten(1, 2)[:, places] = states
+            store[:, *places] = states
 
     def _resize(self, size: int, capacity: int) -> None:
-        kept = torch.tensor(list(self.entries.values()), dtype=torch.long, device=self._device)
+        kept = torch.tensor(list(self.entries.values()), dtype=torch.long, device=self.device)
         length = min(capacity, self.capacity)
 
-        def moved(store: Tensor) -> Tensor:
-            fresh = store.new_zeros(len(store), size, capacity, store.shape[-1])
-            fresh[:, : len(kept), :length] = store[:, :, :length].index_select(1, kept)
-            return fresh
-
         # Layer by layer, so that the cache never exists twice.
-        for layer, stores in self.layers.items():
-            self.layers[layer] = tuple(moved(store) for store in stores)
+        for layer, (keys, values) in self.layers.items():
+            new_keys = keys.new_zeros(len(keys), size, keys.shape[-1], capacity)
+            new_values = values.new_zeros(len(values), size, capacity, values.shape[-1])
+            new_keys[:, : len(kept), :, :length] = keys.mT.index_select(1, kept)[..., :length]
+            new_values[:, : len(kept), :length] = values.index_select(1, kept)[:, :, :length]
+            self.layers[layer] = new_keys.mT, new_values
+            self.factors[layer] = new_keys.flatten(0, 1), new_values.flatten(0, 1)
         self.entries = {name: entry for entry, name in enumerate(self.entries)}
         self.size, self.capacity = size, capacity
         self.resizes += 1

@@ -10,7 +10,8 @@ from torch import Tensor
 from llmrl.models.network import Network
 from llmrl.models.trunk import hidden_states
 from llmrl.rollout.cache import Cache
-from llmrl.rollout.layouts import DecodeLayout, Grid, assign_cells
+from llmrl.rollout.decoding import DecodeLayout
+from llmrl.rollout.grids import Grid, assign_cells
 from llmrl.rollout.scheduler import Seat
 
 Step = Callable[[], Tensor]
@@ -109,6 +110,7 @@ def _step(network: Network, cache: Cache, inputs: Tensor) -> Tensor:
     root, prefixes, own = cache
     table, rows_by_cell = inputs.tensor_split([6 * own.size])
     (ids, slots, cells), bounds = table.view(2, 3, -1)
-    places = torch.arange(own.size, device=inputs.device) * own.capacity + slots
-    layout = DecodeLayout(root, Grid(prefixes, cells, rows_by_cell), Grid(own), bounds, places)
+    rows = Grid.in_order(own, own.size)
+    grids = [rows, Grid(prefixes, cells, rows_by_cell), *([Grid.in_order(root, own.size)] if root.size else [])]
+    layout = DecodeLayout(grids, bounds, (rows.cells, slots))
     return hidden_states(network.model, ids[None], layout)
