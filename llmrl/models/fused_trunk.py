@@ -13,7 +13,9 @@ from torch.nn.functional import silu
 
 from llmrl.models.attention import Layout, Scoring
 from llmrl.models.fallback import passes_check
+from llmrl.models.families import is_llama_shaped, is_patched
 from llmrl.models.linear import product_of
+from llmrl.models.mlp import LeanMLP
 from llmrl.models.network import Network
 from llmrl.models.traits import agree, probe_tokens
 from llmrl.models.tree_attention import TreeLayout
@@ -21,9 +23,6 @@ from llmrl.models.trunk import hidden_states
 from llmrl.types import Tree
 
 Trunk = Callable[[Tensor, Layout], Tensor]
-
-# By name, since a short probe would miss what a relative does only at long range or to large values.
-_FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 
 
 class _Layer:
@@ -72,13 +71,11 @@ class _FusedTrunk:
 
 def _is_stock(network: Network) -> bool:
     model, trunk = network.model, network.model.base_model
-    if any(type(part).__module__ not in _FAMILIES for part in (model, trunk)) or network.config.hidden_act != "silu":
+    if not (is_llama_shaped(model) and is_llama_shaped(trunk)) or network.config.hidden_act != "silu":
         return False
     parts = [part for layer in trunk.layers for part in (layer, layer.self_attn, layer.mlp)]
-    return all(type(part).__module__ in _FAMILIES for part in parts) and not any(
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-        for module in (model, trunk, *trunk.layers.modules())
-    )
+    known = all(is_llama_shaped(part) or isinstance(part, LeanMLP) for part in parts)
+    return known and not any(map(is_patched, (model, trunk, *trunk.layers.modules())))
 
 
 @torch.inference_mode()

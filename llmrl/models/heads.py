@@ -1,20 +1,23 @@
 """From hidden states to log-probabilities and values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_CHUNK_LOGITS = 3 * 2**24
-_GPU_CHUNK_FACTOR = 5
+from llmrl.models.families import is_patched
+
+_CHUNK_LOGITS = 5 * 2**24
+_GPU_CHUNK_FACTOR = 3
 # On a CPU the softmax runs over slices that stay in the cache.
 _CPU_SLICE_LOGITS = 2**19
+_CPU_BLOCKS = 8
 
 
 def token_logprobs(
-    to_logits: Callable[[Tensor], Tensor],
+    to_logits: Callable[[Tensor], list[Tensor]],
     hidden: Tensor,
     actions: Tensor,
     *,
@@ -25,7 +28,7 @@ def token_logprobs(
     """Log-probabilities and entropies (zeros unless asked for), [actions] each, from a chunk of logits at a time."""
 
     def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        return _LogSoftmaxAt.apply(to_logits(hidden), actions, temperature, with_entropy)
+        return _LogSoftmaxAt.apply(actions, temperature, with_entropy, *to_logits(hidden))
 
     size = max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // vocabulary, 1)
     # The backward pass starts with the last chunk, which alone needs no recomputing. So the short one goes first.
@@ -37,9 +40,19 @@ def token_logprobs(
     return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _slices(logits: Tensor) -> list[slice]:
-    size = max(_CPU_SLICE_LOGITS // logits.shape[1], 2) if logits.is_cpu else len(logits)
-    return [slice(start, start + size) for start in range(0, len(logits), size)]
+def logit_blocks(head: nn.Module, hidden: Tensor) -> list[Tensor]:
+    """The head's output, side by side. On a CPU narrow products are faster, and fit the holes of the heap."""
+    if not hidden.is_cpu or type(head) is not nn.Linear or head.bias is not None or is_patched(head):
+        return [head(hidden)]
+    return [hidden @ weight.T for weight in head.weight.chunk(_CPU_BLOCKS)]
+
+
+def _slices(blocks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows at a time, with all their logits."""
+    count, vocabulary = len(blocks[0]), sum(block.shape[1] for block in blocks)
+    size = max(_CPU_SLICE_LOGITS // vocabulary, 2) if blocks[0].is_cpu else count
+    for start, parts in zip(range(0, count, size), zip(*(block.split(size) for block in blocks))):
+        yield slice(start, start + size), torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:
@@ -47,42 +60,41 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
 
 
 class _LogSoftmaxAt(torch.autograd.Function):
-    """Works in fp32, but keeps only the logits, in their own precision."""
+    """Works in fp32, but keeps only the logits, in their own precision, and overwrites them with their gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, actions: Tensor, temperature: float, with_entropy: bool
+        ctx: Any, actions: Tensor, temperature: float, with_entropy: bool, *blocks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        chosen, entropies = (logits.new_zeros(len(logits), dtype=torch.float32) for _ in range(2))
-        for rows in _slices(logits):
-            logprobs = tempered(logits[rows], temperature).log_softmax(-1)
+        chosen, entropies = (actions.new_zeros(len(actions), dtype=torch.float32) for _ in range(2))
+        for rows, logits in _slices(blocks):
+            logprobs = tempered(logits, temperature).log_softmax(-1)
             chosen[rows] = logprobs.gather(1, actions[rows, None]).squeeze(1)
             if with_entropy:
                 entropies[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
-        ctx.save_for_backward(logits, actions, chosen, entropies)
+        ctx.save_for_backward(actions, chosen, entropies, *blocks)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         return chosen, entropies
 
     @staticmethod
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, actions, chosen, entropies = ctx.saved_tensors
+        actions, chosen, entropies, *blocks = ctx.saved_tensors
         chosen_grad, entropy_grad = chosen_grad / ctx.temperature, entropy_grad / ctx.temperature
-        logits_grad = torch.empty_like(logits)
-        for rows in _slices(logits):
+        # For the chosen token, a product with the softmax would lose 1 - p to rounding.
+        own = -chosen_grad * chosen.expm1() - entropy_grad * chosen.exp() * (chosen + entropies)
+        grads = [block.detach() for block in blocks]
+        for rows, logits in _slices(grads):
             # The softmax works in fp32 inside, and its result is about to be rounded anyway.
-            scores = (
-                logits[rows]
-                if ctx.temperature == 1 and not ctx.with_entropy
-                else tempered(logits[rows], ctx.temperature)
-            )
+            scores = logits if ctx.temperature == 1 and not ctx.with_entropy else tempered(logits, ctx.temperature)
             factor = chosen_grad[rows, None]
             if ctx.with_entropy:
                 factor = factor + entropy_grad[rows, None] * (scores.log_softmax(-1) + entropies[rows, None])
-            torch.mul(scores.softmax(-1), -factor.to(scores.dtype), out=logits_grad[rows])
-        # For the chosen token that would lose 1 - p to rounding.
-        own = -chosen_grad * chosen.expm1() - entropy_grad * chosen.exp() * (chosen + entropies)
-        logits_grad.scatter_(1, actions[:, None], own[:, None].to(logits.dtype))
-        return logits_grad, None, None, None
+            grad = scores.softmax(-1).mul_(-factor.to(scores.dtype))
+            # On a CPU, `scatter_` would copy all of it to fp32 and back.
+            grad[torch.arange(len(grad), device=grad.device), actions[rows]] = own[rows].to(grad.dtype)
+            for block, part in zip(grads, grad.split(grads[0].shape[1], 1)):
+                block[rows] = part
+        return None, None, None, *grads
 
 
 class ValueHead(nn.Module):

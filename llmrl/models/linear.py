@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from llmrl.models.families import is_patched
 from llmrl.models.hardware import working_memory
+from llmrl.models.lora import LeanLora
 
 _TYPICAL_ROWS = 32
 # Siblings that usually read the same input.
@@ -23,20 +25,12 @@ class _Parts(NamedTuple):
     up: Tensor  # [outputs, rank]
 
 
-def _is_linear(layer: Any) -> bool:
-    if (type(layer).__module__, type(layer).__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return type(layer) in (nn.Linear, Conv1D)
-    special = layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values())
-    return not special and type(layer.base_layer) in (nn.Linear, Conv1D)
-
-
 def _parts(layer: Any) -> _Parts:
     base = getattr(layer, "base_layer", layer)
     weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-    names = [name for name in getattr(layer, "active_adapters", ()) if name in layer.lora_A]
-    down = torch.cat([weight[:0], *(layer.lora_A[name].weight for name in names)])
-    up = torch.cat([weight[:, :0], *(layer.lora_B[name].weight * layer.scaling[name] for name in names)], 1)
-    return _Parts(weight, base.bias, down, up)
+    adapters = layer.adapters if isinstance(layer, LeanLora) else []
+    downs, ups = [down for down, *_ in adapters], [up * scale for _, up, scale in adapters]
+    return _Parts(weight, base.bias, torch.cat([weight[:0], *downs]), torch.cat([weight[:, :0], *ups], 1))
 
 
 class Product:
@@ -116,7 +110,11 @@ def reorder_linears(model: nn.Module, device: torch.device) -> list[Product]:
     supported = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
     if not supported or (weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()):
         return []
-    linears: dict[str, Any] = {name: layer for name, layer in model.named_modules() if _is_linear(layer)}
+    linears: dict[str, Any] = {
+        name: layer
+        for name, layer in model.named_modules()
+        if type(layer) in (nn.Linear, Conv1D, LeanLora) and not is_patched(layer)
+    }
     inner = {id(part) for layer in linears.values() for part in layer.modules() if part is not layer}
     layers = {name: layer for name, layer in linears.items() if id(layer) not in inner}
     if sum(layer.weight.nbytes for layer in layers.values()) > working_memory(device) // 2:

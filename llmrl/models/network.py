@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from llmrl.models.attention_choice import LayoutClass, choose_layout
-from llmrl.models.heads import ValueHead, token_logprobs
+from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
+from llmrl.models.lora import drop_idle_loras, use_lean_loras
+from llmrl.models.mlp import use_lean_mlps
 from llmrl.models.norms import use_lean_norms
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
 from llmrl.models.traits import Traits, adopt
@@ -67,11 +69,13 @@ class Network(nn.Module):
 
         private = rebuild(model, cast)
         compute_in(private, dtype)
+        use_lean_loras(private)
         traits = adopt(private, max_length)
         if traits.plain_reason:
             logger.warning("%s takes the slower, plain path: %s.", type(model).__name__, traits.plain_reason)
         else:
             use_lean_norms(private)
+            use_lean_mlps(private)
         return cls(private, traits)
 
     def fork(self, role: Literal["reference", "critic"]) -> "Network":
@@ -80,7 +84,10 @@ class Network(nn.Module):
         def duplicate(name: str, weight: nn.Parameter) -> nn.Parameter:
             return nn.Parameter(weight.detach().clone(), role == "critic") if weight.requires_grad else weight
 
-        return Network(rebuild(self.model.base_model if role == "critic" else self.model, duplicate), self.traits)
+        model = rebuild(self.model.base_model if role == "critic" else self.model, duplicate)
+        if role == "reference":
+            drop_idle_loras(model)
+        return Network(model, self.traits)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -122,6 +129,9 @@ class Network(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.traits.finish_logits(self.model.get_output_embeddings()(hidden))
 
+    def _logit_blocks(self, hidden: Tensor) -> list[Tensor]:
+        return [self.traits.finish_logits(block) for block in logit_blocks(self.model.get_output_embeddings(), hidden)]
+
     def hidden(self, batch: Batch) -> Tensor:
         """[actions, width]"""
         layout = self.layout_class(batch.tree, self.device) if batch.tree else None
@@ -137,7 +147,7 @@ class Network(nn.Module):
             logprobs = entropies = None
             if self.model.get_output_embeddings() is not None and not value_head_only:
                 logprobs, entropies = token_logprobs(
-                    self.logits,
+                    self._logit_blocks,
                     hidden,
                     batch.actions.to(self.device),
                     vocabulary=self.config.vocab_size,

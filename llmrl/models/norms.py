@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llmrl.models.families import is_patched
+
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
@@ -54,6 +56,7 @@ def use_lean_norms(model: Any) -> None:
     for name, module in list(model.named_modules()):
         if (
             type(module).__name__.endswith("RMSNorm")
+            and not is_patched(module)
             and _is_plain_rms_norm(module)
             and module.weight.dtype == model.dtype
         ):

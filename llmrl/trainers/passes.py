@@ -16,7 +16,7 @@ from llmrl.types import Batch, Episode
 T = TypeVar("T")
 
 # On a CPU, larger passes are no faster for each token. They pay only by repeating a long prefix less often.
-_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1536, 6
+_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1280, 8
 _GPU_TOKENS = 32768
 
 

@@ -1,0 +1,15 @@
+"""Recognises the modules whose arithmetic llmrl knows well enough to rearrange."""
+
+from torch import nn
+
+# By name, since a short probe would miss what a relative does only at long range or to large values.
+_LLAMA_SHAPED = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
+
+
+def is_llama_shaped(module: nn.Module) -> bool:
+    return type(module).__module__ in _LLAMA_SHAPED
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether someone has added a hook to it, or replaced its forward pass."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
