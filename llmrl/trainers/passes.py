@@ -1,6 +1,7 @@
 """Forward passes over episodes: split by the token budget, and shared out among ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 from typing import TypeVar
 
 import torch
@@ -42,10 +43,9 @@ class Passes:
             fits = working_memory(device) // _activation_bytes(self._policy, self._config.gradient_checkpointing)
             budget = min(budget, *self._ranks.gather(lambda: fits))
             if device.type == "cpu":
-                longest = (
-                    max(len(episode.prompt_ids) for episode in episodes) if self._policy.batch_shape == "tree" else 0
-                )
-                budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * longest))
+                lengths = [len(episode.prompt_ids) for episode in episodes]
+                typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
+                budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
         return Packer(self._policy.batch_shape, max(budget, 1))
 
     def split(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch, bool]]:
