@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Which argument of each product is its left factor.
-_LEFT_FACTOR = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "_linear_pointwise": 0, "addmm": 1}
+_LEFT_FACTOR = {"mm": 0, "bmm": 0, "matmul": 0, "linear": 0, "_linear_pointwise": 0, "addmm": 1, "addmm_": 1}
 
 
 class ProductCounter(TorchDispatchMode):
@@ -18,6 +18,8 @@ class ProductCounter(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         if (left := _LEFT_FACTOR.get(operator._opname)) is not None:
             self.flops += 2 * args[left].shape[-1] * result.numel()
+        elif "embedding_bag" in operator._opname:  # how decoding multiplies by the cache
+            self.flops += 2 * args[1].numel() * args[0].shape[-1]
         return result
 
 

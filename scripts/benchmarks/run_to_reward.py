@@ -53,7 +53,7 @@ class Race(TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         self.seconds = time.perf_counter() - self._started
-        control.should_training_stop = self.is_won
+        control.should_training_stop |= self.is_won
         print(f"step {len(self.rewards)}, {self.seconds:.0f} s: {self.rewards[-1]:.2f}", file=sys.stderr)
 
 
