@@ -1,4 +1,4 @@
-"""One side of `time-to-reward`: run_to_reward.py (llmrl | trl | trl-bf16) SEED
+"""One side of `time-to-reward`: run_to_reward.py (llmrl | trl) SEED
 
 Trains on the quickstart task until the mean reward of the last five steps reaches 0.6.
 """
@@ -73,8 +73,8 @@ def make_trainer(side, seed, rows, race, folder):
     import trl
     from datasets import Dataset
 
-    # bf16 weights make a faster step, but most updates at this rate round away in them.
-    precision = {"bf16": side == "trl", "model_init_kwargs": {"dtype": "float32" if side == "trl" else "bfloat16"}}
+    # Here bf16 weights make a step no faster, and most updates at this rate would round away in them.
+    precision = {"bf16": True, "model_init_kwargs": {"dtype": "float32"}}
     config = trl.GRPOConfig(**shared_settings(WORK, TRL_MICRO_BATCH, folder) | settings | precision)
     return trl.GRPOTrainer(MODEL, race.reward, config, Dataset.from_list(rows), callbacks=[race])
 
