@@ -43,6 +43,7 @@ class _Workspace:
             parts = zip(whole.split_with_sizes(sizes), widths)
             return whole.view(-1, row), [part.view(heads, -1, group, width) for part, width in parts]
 
+        # Each order is found by moving the numbers of a buffer's rows as the rows themselves must move.
         query_rows, share_rows = numbered((count, heads))[0], numbered((heads, count, group, sum(blocks)))[0]
         score_rows = numbered(*((heads, len(grid.tokens), group, each) for grid, each in zip(grids, blocks)))
         mix_rows = numbered(*((heads, len(grid.tokens)) for grid in grids))

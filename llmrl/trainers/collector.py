@@ -1,51 +1,20 @@
 """Samples and scores groups. Each rank does a share, and all get every group."""
 
-import random
-import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-import torch
-
 from llmrl.config import TrainingConfig
 from llmrl.envs.world import World
 from llmrl.rewards.scoring import Scorer
 from llmrl.rollout.sampler import Sampler
-from llmrl.seeds import derive_seed
+from llmrl.seeds import derive_seed, seeded_globals
 from llmrl.trainers.ranks import Ranks
+from llmrl.trainers.stopwatch import Stopwatch
 from llmrl.trainers.weights import ReplicatedWeights
 from llmrl.types import Episode, Group, Score, Task
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-
-    @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[f"time/{name}"] += time.perf_counter() - start  # type: ignore[assignment]
-
-
-@contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Users' code may draw from the global generators. Seeding them here makes that repeat after a resume."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 @dataclass

@@ -11,7 +11,8 @@ from scipy.special import stdtrit
 
 from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
 from llmrl.seeds import derive_seed
-from llmrl.trainers.collector import Collector, Stopwatch
+from llmrl.trainers.collector import Collector
+from llmrl.trainers.stopwatch import Stopwatch
 from llmrl.types import Episode, Group, Score, Task
 
 OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")

@@ -15,8 +15,7 @@ from llmrl.models.loading import ModelSource
 from llmrl.models.traits import context_length
 from llmrl.rewards.loading import load_rewards
 from llmrl.rewards.scoring import Scorer
-from llmrl.seeds import derive_seed
-from llmrl.trainers.collector import seeded_globals
+from llmrl.seeds import derive_seed, seeded_globals
 from llmrl.types import Task
 
 

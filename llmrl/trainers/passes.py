@@ -43,6 +43,7 @@ class Passes:
             fits = working_memory(device) // _activation_bytes(self._policy, self._config.gradient_checkpointing)
             budget = min(budget, *self._ranks.gather(lambda: fits))
             if device.type == "cpu":
+                # Long prompts count for more, since they cost more to repeat.
                 lengths = [len(episode.prompt_ids) for episode in episodes]
                 typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
                 budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))

@@ -8,7 +8,7 @@ from llmrl.config import TrainingConfig
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
-from llmrl.trainers.collector import seeded_globals
+from llmrl.seeds import seeded_globals
 
 
 def wants_adapter(source: ModelSource, config: TrainingConfig, peft_config: Any) -> bool:

@@ -10,9 +10,10 @@ from llmrl.errors import RunError
 from llmrl.reporting.metrics import is_tied, rollout_metrics
 from llmrl.seeds import derive_seed
 from llmrl.trainers.checkpoint import Position
-from llmrl.trainers.collector import Collector, Stopwatch
+from llmrl.trainers.collector import Collector
 from llmrl.trainers.estimator import Estimator
 from llmrl.trainers.learner import Learner
+from llmrl.trainers.stopwatch import Stopwatch
 from llmrl.types import Group, Target
 
 
