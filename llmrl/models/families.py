@@ -1,4 +1,7 @@
-"""Recognises the modules whose arithmetic llmrl knows well enough to rearrange."""
+"""Recognises the modules whose arithmetic llmrl knows well enough to rearrange, and swaps them."""
+
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -13,3 +16,9 @@ def is_llama_shaped(module: nn.Module) -> bool:
 def is_patched(module: nn.Module) -> bool:
     """Whether someone has added a hook to it, or replaced its forward pass."""
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+
+
+def replace_modules(model: nn.Module, wanted: Callable[[Any], bool], stand_in: Callable[[Any], nn.Module]) -> None:
+    for name, module in list(model.named_modules()):
+        if wanted(module):
+            model.set_submodule(name, stand_in(module))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from llmrl.models.families import is_patched
+from llmrl.models.families import is_patched, replace_modules
 
 
 class LeanLora(nn.Module):
@@ -48,13 +48,13 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 def use_lean_loras(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if _is_plain_lora(module):
-            model.set_submodule(name, LeanLora(module))
+    replace_modules(model, _is_plain_lora, LeanLora)
 
 
 def drop_idle_loras(model: nn.Module) -> None:
     """For a frozen model. A new adapter's B is zero, so it adds nothing."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, LeanLora) and not any(up.any() for _, up, _ in module.adapters):
-            model.set_submodule(name, module.base_layer)
+
+    def is_idle(module: Any) -> bool:
+        return isinstance(module, LeanLora) and not any(up.any() for _, up, _ in module.adapters)
+
+    replace_modules(model, is_idle, lambda lora: lora.base_layer)

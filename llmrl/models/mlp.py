@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmrl.models.families import is_llama_shaped, is_patched
+from llmrl.models.families import is_llama_shaped, is_patched, replace_modules
 
 
 class LeanMLP(nn.Module):
@@ -25,8 +25,10 @@ class LeanMLP(nn.Module):
         return checkpoint(self._finish, gate, up, use_reentrant=False, preserve_rng_state=False)
 
 
+def _is_plain_mlp(module: Any) -> bool:
+    is_gated = is_llama_shaped(module) and hasattr(module, "gate_proj")
+    return is_gated and type(module.down_proj) is nn.Linear and not is_patched(module)
+
+
 def use_lean_mlps(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        is_gated = is_llama_shaped(module) and hasattr(module, "gate_proj")
-        if is_gated and type(module.down_proj) is nn.Linear and not is_patched(module):
-            model.set_submodule(name, LeanMLP(module))
+    replace_modules(model, _is_plain_mlp, LeanMLP)

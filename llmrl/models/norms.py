@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmrl.models.families import is_patched
+from llmrl.models.families import is_patched, replace_modules
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -53,11 +53,8 @@ def _is_plain_rms_norm(module: Any) -> bool:
 
 
 def use_lean_norms(model: Any) -> None:
-    for name, module in list(model.named_modules()):
-        if (
-            type(module).__name__.endswith("RMSNorm")
-            and not is_patched(module)
-            and _is_plain_rms_norm(module)
-            and module.weight.dtype == model.dtype
-        ):
-            model.set_submodule(name, LeanRMSNorm(module.weight, module.variance_epsilon))
+    def is_replaceable(module: Any) -> bool:
+        is_candidate = type(module).__name__.endswith("RMSNorm") and not is_patched(module)
+        return is_candidate and _is_plain_rms_norm(module) and module.weight.dtype == model.dtype
+
+    replace_modules(model, is_replaceable, lambda norm: LeanRMSNorm(norm.weight, norm.variance_epsilon))

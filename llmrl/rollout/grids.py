@@ -63,18 +63,17 @@ class Grid(NamedTuple):
 
         rows: [heads, cells, group, inner]. out: [heads, cells, group, outer].
         """
-        (heads, _, group, inner), outer, subset = rows.shape, out.shape[-1], self.subset
-        if subset is None:
-            matrices = None
-        else:
-            matrices = (torch.arange(heads, device=rows.device)[:, None] * self.bank.size + subset).flatten()
-        if matrices is not None and self.summed:
-            indices = (matrices[:, None].int() * inner + torch.arange(inner, dtype=torch.int32).repeat(group)).flatten()
-            starts = torch.arange(0, len(indices) + 1, inner, dtype=torch.int32)
-            weights, sums = rows.flatten(), out.view(-1, outer)
-            return lambda factor: sums.copy_(
-                torch.embedding_bag(factor.view(-1, outer), indices, starts, False, 0, False, weights, True)[0]
-            )
-        count = heads * self.bank.size if matrices is None else len(matrices)
-        rows, out = rows.view(count, -1, inner), out.view(count, -1, outer)
-        return lambda factor: torch.bmm(rows, factor if matrices is None else factor.index_select(0, matrices), out=out)
+        (heads, _, group, inner), outer, size = rows.shape, out.shape[-1], self.bank.size
+        if self.subset is None:
+            rows, out = rows.view(heads * size, -1, inner), out.view(heads * size, -1, outer)
+            return lambda factor: torch.bmm(rows, factor, out=out)
+        matrices = (torch.arange(heads, device=rows.device)[:, None] * size + self.subset).flatten()
+        if not self.summed:
+            rows, out = rows.view(len(matrices), -1, inner), out.view(len(matrices), -1, outer)
+            return lambda factor: torch.bmm(rows, factor.index_select(0, matrices), out=out)
+        indices = (matrices[:, None].int() * inner + torch.arange(inner, dtype=torch.int32).repeat(group)).flatten()
+        starts = torch.arange(0, len(indices) + 1, inner, dtype=torch.int32)
+        weights, sums = rows.flatten(), out.view(-1, outer)
+        return lambda factor: sums.copy_(
+            torch.embedding_bag(factor.view(-1, outer), indices, starts, False, 0, False, weights, True)[0]
+        )
