@@ -2,9 +2,18 @@
 # The caller may set $extras, as in [dev].
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-if [ ! -x .venv/bin/pip ]; then
-  "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "llmrl needs Python 3.11 or later. Set PYTHON to one.")'
-  "${PYTHON:-python3}" -m venv .venv
+is_new_enough() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null; }
+
+if [ ! -x .venv/bin/pip ] || ! is_new_enough .venv/bin/python; then
+  python=${PYTHON:-$(is_new_enough python3 && echo python3 || echo python3.15)}
+  if ! is_new_enough "$python"; then
+    echo "llmrl needs Python 3.15 or later. Set PYTHON to one." >&2
+    exit 1
+  fi
+  if [ -e .venv ]; then
+    echo "Replacing .venv, which is incomplete or was made by a Python older than 3.15."
+  fi
+  "$python" -m venv --clear .venv
 fi
 source .venv/bin/activate
 

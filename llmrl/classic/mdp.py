@@ -73,7 +73,7 @@ class MDP:
         return cls(actions, pairs, outcomes.data, next_states, paid, is_terminal[next_states], start)
 
     @classmethod
-    def from_env(cls, env: gym.Env) -> "MDP":
+    def from_env(cls, env: gym.Env) -> MDP:
         """Reads a toy-text environment's table `P`. Wrappers, the time limit among them, are not part of it."""
         inner: Any = env.unwrapped
         if isinstance(inner, MDPEnv):

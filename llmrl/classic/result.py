@@ -3,14 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from llmrl.errors import RunError
-
-PolicyT = TypeVar("PolicyT")
-ValuesT = TypeVar("ValuesT")
 
 Progress = Callable[["History"], None]
 
@@ -44,7 +40,7 @@ class History:
 
 
 @dataclass(frozen=True, eq=False)
-class Result(Generic[PolicyT, ValuesT]):
+class Result[PolicyT, ValuesT]:
     policy: PolicyT
     values: ValuesT  # a [states] array; from neural methods a function of the observation, or None with no critic
     history: History

@@ -45,7 +45,7 @@ class Spaces:
     def discrete_actions(self) -> bool:
         return self.action_bounds is None
 
-    def require_same(self, env_spaces: "Spaces") -> None:
+    def require_same(self, env_spaces: Spaces) -> None:
         if self != env_spaces:
             raise UsageError(f"the policy is for {self}, but the environment has {env_spaces}")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TypeAlias
 
 import datasets
 import pyarrow as pa
@@ -12,7 +11,7 @@ from llmrl.data.formats import TEXT_READERS
 from llmrl.data.storage import CHUNK_ROWS, chunk_rows, store
 from llmrl.errors import UsageError
 
-Rows: TypeAlias = datasets.Dataset | datasets.IterableDataset
+type Rows = datasets.Dataset | datasets.IterableDataset
 _SUFFIXES = (*TEXT_READERS, ".parquet")
 
 

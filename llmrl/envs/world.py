@@ -105,7 +105,7 @@ class World:
         return self._schemas[self.kind(row)]
 
     @contextmanager
-    def scenes(self, count: int) -> Iterator[list["Scene"]]:
+    def scenes(self, count: int) -> Iterator[list[Scene]]:
         """One for each episode. All are closed on the way out, whatever happened."""
         scenes = [Scene(self) for _ in range(count)]
         try:

@@ -57,7 +57,7 @@ class Network(nn.Module):
         self.config = model.config.get_text_config()
 
     @classmethod
-    def of(cls, model: Any, dtype: torch.dtype, max_length: int | None = None) -> "Network":
+    def of(cls, model: Any, dtype: torch.dtype, max_length: int | None = None) -> Network:
         """Computes in `dtype`. Weights that already have it are the model's own."""
         kept = set(model._keep_in_fp32_modules_strict or ())
 
@@ -78,7 +78,7 @@ class Network(nn.Module):
             use_lean_mlps(private)
         return cls(private, traits)
 
-    def fork(self, role: Literal["reference", "critic"]) -> "Network":
+    def fork(self, role: Literal["reference", "critic"]) -> Network:
         """Today's trainable weights in a network of their own: frozen, or as a trunk that goes on learning."""
 
         def duplicate(name: str, weight: nn.Parameter) -> nn.Parameter:

@@ -43,7 +43,7 @@ def json_reward(
             reply = fenced[1]
         try:
             return isinstance(json.loads(reply, parse_constant=refuse), dict | list)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return False
 
     return [float(valid(reply)) for reply in conclusions(texts, rendered_prompts)]

@@ -49,7 +49,7 @@ class BuiltinEngine:
         for layer in self._reordered:
             layer.forget()
 
-    def start(self, sampling: Sampling) -> "BuiltinRollout":
+    def start(self, sampling: Sampling) -> BuiltinRollout:
         return BuiltinRollout(self._network, self._trunk, self._budget, sampling, self._recorder)
 
     @cached_property

@@ -90,7 +90,7 @@ class DecodeLayout:
         self._workspaces: dict[tuple[object, ...], _Workspace] = {}
 
     @classmethod
-    def fitted(cls, tokens: Sequence[tuple[Seat, int]], cache: Cache, group: int) -> "DecodeLayout":
+    def fitted(cls, tokens: Sequence[tuple[Seat, int]], cache: Cache, group: int) -> DecodeLayout:
         """For just these tokens, each given by its seat and its index among the seat's own."""
         root, prefixes, own = cache
         entries = [own.entries[seat.key] for seat, _ in tokens]

@@ -36,12 +36,12 @@ class Grid(NamedTuple):
     summed: bool = False  # whether products are weighted sums of an entry's rows, read where they lie
 
     @classmethod
-    def in_order(cls, bank: Bank, count: int) -> "Grid":
+    def in_order(cls, bank: Bank, count: int) -> Grid:
         order = torch.arange(count, device=bank.device)
         return cls(bank, order, order)
 
     @classmethod
-    def fitted(cls, bank: Bank, entries: list[int], group: int) -> "Grid":
+    def fitted(cls, bank: Bank, entries: list[int], group: int) -> Grid:
         """The cheapest grid for tokens that read `entries`, with `group` queries for each key."""
         counts = Counter(entries)
         width, size, subset = max(counts.values()), bank.size, None

@@ -30,7 +30,7 @@ class PlainEngine:
         for layer in self._reordered:
             layer.forget()
 
-    def start(self, sampling: Sampling) -> "PlainRollout":
+    def start(self, sampling: Sampling) -> PlainRollout:
         return PlainRollout(self, sampling)
 
     @torch.no_grad()

@@ -52,7 +52,7 @@ class Evaluation:
     pass_threshold: float
 
     @classmethod
-    def run(cls, collector: Collector, tasks: Sequence[Task]) -> "Evaluation":
+    def run(cls, collector: Collector, tasks: Sequence[Task]) -> Evaluation:
         """The seeds are the same at every step, so that before and after differ by the model alone."""
         groups: list[Group] = []
         logs = []

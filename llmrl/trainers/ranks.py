@@ -51,7 +51,7 @@ class Ranks:
     shards: bool  # FSDP2 rather than a copy of the weights on each rank
 
     @classmethod
-    def join(cls) -> "Ranks":
+    def join(cls) -> Ranks:
         _check_launcher()
         device = default_device()
         if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
@@ -61,7 +61,7 @@ class Ranks:
         if not dist.is_initialized():
             # Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"))
 
     @property

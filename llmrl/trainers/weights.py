@@ -52,11 +52,13 @@ class ReplicatedWeights:
     def sum_gradients(self, weights: Sequence[nn.Parameter]) -> None:
         if self._ranks.size == 1:
             return
+        pending: list[Any] = []
         for weight in weights:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        for pending in [dist.all_reduce(weight.grad, async_op=True) for weight in weights]:
-            pending.wait()
+            pending.append(dist.all_reduce(weight.grad, async_op=True))
+        for reduction in pending:
+            reduction.wait()
 
     def restore_model(self) -> None:
         """Leaves the current weights in the user's model."""

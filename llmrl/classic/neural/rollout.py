@@ -33,7 +33,7 @@ class Transitions(NamedTuple):
     def episode_lengths(self) -> Tensor:
         return self.ends.nonzero().squeeze(-1) + 1 - self.episode_starts()
 
-    def look_ahead(self, n: int, gamma: float) -> "Lookahead":
+    def look_ahead(self, n: int, gamma: float) -> Lookahead:
         """From each row, n steps or as many as come before an end."""
         last = torch.arange(len(self.rewards))
         rewards, discounts = self.rewards, torch.full_like(self.rewards, gamma)

@@ -34,7 +34,7 @@ def greedy_policy(mdp: MDP, values: ArrayLike, gamma: float) -> np.ndarray:
     q = action_values(mdp, values, gamma)
     if gamma < 1:
         return q.argmax(-1)
-    return terminating_actions(mdp, q >= q.max(-1, keepdims=True) - 1e-8 * np.abs(values).max())
+    return terminating_actions(mdp, q >= q.max(-1, keepdims=True) - 1e-8 * np.abs(np.asarray(values)).max())
 
 
 def exact_values(mdp: MDP, policy: PolicyLike, gamma: float) -> np.ndarray:
