@@ -7,11 +7,11 @@ from llmrl.envs import Feedback
 from llmrl.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from llmrl.algorithms.grpo import GRPOTrainer
+    from llmrl.algorithms.ppo import PPOTrainer
     from llmrl.config import GRPOConfig, PPOConfig
     from llmrl.rewards.models import RewardModel
     from llmrl.rollout.generator import RolloutGenerator
-    from llmrl.trainers.grpo import GRPOTrainer
-    from llmrl.trainers.ppo import PPOTrainer
 
 __all__ = [
     "Feedback",
@@ -30,8 +30,8 @@ _HOMES = {
     "PPOConfig": "config",
     "RewardModel": "rewards.models",
     "RolloutGenerator": "rollout.generator",
-    "GRPOTrainer": "trainers.grpo",
-    "PPOTrainer": "trainers.ppo",
+    "GRPOTrainer": "algorithms.grpo",
+    "PPOTrainer": "algorithms.ppo",
 }
 
 

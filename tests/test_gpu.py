@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from llmrl.models.flex_attention import FlexLayout
+from llmrl.models.attention.flex import FlexLayout
 from llmrl.models.network import Network, Networks
+from tests.engines.test_engines import FEW_STOPS, generator_for, sample, sampler_error
+from tests.engines.test_replayed_decoding import converse, ids_of
 from tests.models.test_network import errors
-from tests.rollout.test_engines import FEW_STOPS, generator_for, sample, sampler_error
-from tests.rollout.test_replayed_decoding import converse, ids_of
 from tests.tiny import make_model, read_log, relative_error, save, spied_run
 
 pytestmark = pytest.mark.gpu

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     all_rows, _ = given.pop("all_rows"), given.pop("resume_from_checkpoint")
     quiet_loading()
     from llmrl.reporting.display import Display
-    from llmrl.trainers.preflight import preflight
+    from llmrl.trainers.check import preflight
 
     trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)
     display, failed = Display(enabled=trainer.ranks.is_main), False

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     )
     options = parser.parse_args(argv)
     quiet_loading()
-    from llmrl.trainers.export import export
+    from llmrl.runs.export import export
 
     change = export(options.source, options.destination, options.dtype)
     print(f"Wrote {options.destination}. Reloaded, its log-probabilities differ by {change:.1g} on average.")

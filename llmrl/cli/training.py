@@ -5,7 +5,7 @@ import sys
 import llmrl
 from llmrl.cli.arguments import parse
 from llmrl.config import TrainingConfig
-from llmrl.reporting.folder import RunFolder
+from llmrl.runs.folder import RunFolder
 
 
 def quiet_loading() -> None:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from llmrl.models.attention_choice import LayoutClass, choose_layout
+from llmrl.models.attention.choice import LayoutClass, choose_layout
+from llmrl.models.attention.tree import TreeLayout
+from llmrl.models.fast.lora import drop_idle_loras, use_lean_loras
+from llmrl.models.fast.mlp import use_lean_mlps
+from llmrl.models.fast.norms import use_lean_norms
 from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
-from llmrl.models.lora import drop_idle_loras, use_lean_loras
-from llmrl.models.mlp import use_lean_mlps
-from llmrl.models.norms import use_lean_norms
+from llmrl.models.probe import Traits, adopt
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
-from llmrl.models.traits import Traits, adopt
-from llmrl.models.tree_attention import TreeLayout
 from llmrl.models.trunk import hidden_states
 from llmrl.types import Batch, Tree
 

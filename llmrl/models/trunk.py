@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from llmrl.models.attention import Layout
+from llmrl.models.attention.interface import Layout
 
 
 def hidden_states(model: Any, input_ids: Tensor, layout: Layout | None = None) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from llmrl.models.attention_choice import choose_layout
+from llmrl.models.attention.choice import choose_layout
 from llmrl.models.network import Network
-from llmrl.models.traits import agree, probe_tokens
+from llmrl.models.probe import agree, probe_tokens
 from llmrl.packing import build_tree
 from llmrl.types import Batch, Tokens
 

@@ -12,7 +12,7 @@ from llmrl.config.training import Precision
 from llmrl.errors import UsageError
 from llmrl.models.hardware import compute_dtype, default_device
 from llmrl.models.loading import ModelSource
-from llmrl.models.traits import context_length
+from llmrl.models.probe import context_length
 from llmrl.packing import Packer
 from llmrl.rewards.classifiers import fastest_classifier, is_decoder
 from llmrl.types import Prompt, Tokens

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmrl.chat import ChatFormat
+from llmrl.engines.protocol import Reply, Request
 from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
 from llmrl.errors import UsageError
-from llmrl.rollout.engine import Reply, Request
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Finish, Interaction, Message, Task
 

@@ -8,13 +8,13 @@ import torch
 from llmrl.chat import ChatFormat
 from llmrl.config.training import Precision
 from llmrl.data.tasks import TaskReader
+from llmrl.engines.builtin.engine import BuiltinEngine
+from llmrl.engines.plain import PlainEngine
+from llmrl.engines.protocol import Engine
 from llmrl.errors import UsageError
 from llmrl.models.hardware import compute_dtype, default_device, reuse_freed_memory
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, rebuild
-from llmrl.rollout.builtin import BuiltinEngine
-from llmrl.rollout.engine import Engine
-from llmrl.rollout.plain import PlainEngine
 from llmrl.rollout.sampler import Sampler
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Prompt

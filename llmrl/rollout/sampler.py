@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from llmrl.chat import ChatFormat
+from llmrl.engines.protocol import Engine, Request, Rollout, Sampling
 from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
-from llmrl.rollout.engine import Engine, Request, Rollout, Sampling
 from llmrl.rollout.episodes import Limits, Play
 from llmrl.types import Episode, Task
 

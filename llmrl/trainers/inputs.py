@@ -12,7 +12,7 @@ from llmrl.data.tasks import TaskReader, template_fields
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
-from llmrl.models.traits import context_length
+from llmrl.models.probe import context_length
 from llmrl.rewards.loading import load_rewards
 from llmrl.rewards.scoring import Scorer
 from llmrl.seeds import derive_seed, seeded_globals

@@ -9,15 +9,15 @@ from typing import Any
 from transformers.trainer_utils import TrainOutput
 
 from llmrl.errors import RunError, UsageError
+from llmrl.evaluation.results import Evaluation
 from llmrl.reporting.diagnosis import Diagnosis
 from llmrl.reporting.display import Display
-from llmrl.reporting.folder import RunFolder
 from llmrl.reporting.metrics import group_record, is_tied
 from llmrl.reporting.trackers import Trackers
+from llmrl.runs.checkpoint import Position, Store
+from llmrl.runs.folder import RunFolder
+from llmrl.runs.signals import Interrupts
 from llmrl.trainers.callbacks import Callbacks
-from llmrl.trainers.checkpoint import Position, Store
-from llmrl.trainers.evaluation import Evaluation
-from llmrl.trainers.interrupts import Interrupts
 from llmrl.trainers.step import Experience, Stepper
 from llmrl.types import Task
 

@@ -5,12 +5,12 @@ from typing import Any
 from transformers import TrainerState
 
 from llmrl.config import TrainingConfig
+from llmrl.distributed.ranks import Ranks
 from llmrl.errors import UsageError
+from llmrl.evaluation.results import Evaluation
+from llmrl.rollout.collector import Collector
 from llmrl.rollout.generator import RolloutGenerator
-from llmrl.trainers.collector import Collector
-from llmrl.trainers.evaluation import Evaluation
 from llmrl.trainers.inputs import Inputs
-from llmrl.trainers.ranks import Ranks
 
 
 def evaluate_model(

@@ -4,16 +4,16 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llmrl.algorithms.algorithm import Estimator
 from llmrl.config import GRPOConfig, TrainingConfig
 from llmrl.data.schedule import Schedule
 from llmrl.errors import RunError
+from llmrl.learner.gradients import Learner
 from llmrl.reporting.metrics import is_tied, rollout_metrics
+from llmrl.rollout.collector import Collector
+from llmrl.rollout.stopwatch import Stopwatch
+from llmrl.runs.checkpoint import Position
 from llmrl.seeds import derive_seed
-from llmrl.trainers.checkpoint import Position
-from llmrl.trainers.collector import Collector
-from llmrl.trainers.estimator import Estimator
-from llmrl.trainers.learner import Learner
-from llmrl.trainers.stopwatch import Stopwatch
 from llmrl.types import Group, Target
 
 

@@ -9,32 +9,32 @@ import torch
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
+from llmrl.algorithms.algorithm import Estimator
 from llmrl.config import TrainingConfig
 from llmrl.config.options import refuse_unknown
 from llmrl.data.schedule import digest
+from llmrl.distributed.ranks import Ranks
+from llmrl.distributed.replicated import ReplicatedWeights
+from llmrl.distributed.sharded import ShardedWeights
 from llmrl.errors import UsageError
+from llmrl.evaluation.results import Evaluation
+from llmrl.learner.gradients import Learner
+from llmrl.learner.passes import Passes
 from llmrl.models.hardware import compute_dtype, reuse_freed_memory
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network, Networks
+from llmrl.models.trainable import default_learning_rate, load_trainable, wants_adapter
 from llmrl.references import describe
 from llmrl.reporting.display import Display
 from llmrl.reporting.trackers import Trackers
+from llmrl.rollout.collector import Collector
 from llmrl.rollout.generator import local_engine
 from llmrl.rollout.sampler import Sampler
+from llmrl.runs.checkpoint import Store, fingerprint
 from llmrl.trainers.callbacks import Callbacks
-from llmrl.trainers.checkpoint import Store, fingerprint
-from llmrl.trainers.collector import Collector
-from llmrl.trainers.estimator import Estimator
-from llmrl.trainers.evaluation import Evaluation
 from llmrl.trainers.inputs import Inputs
-from llmrl.trainers.learner import Learner
 from llmrl.trainers.loop import Loop
-from llmrl.trainers.passes import Passes
-from llmrl.trainers.policy import default_learning_rate, load_trainable, wants_adapter
-from llmrl.trainers.ranks import Ranks
-from llmrl.trainers.sharding import ShardedWeights
 from llmrl.trainers.step import Stepper
-from llmrl.trainers.weights import ReplicatedWeights
 
 _ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules", "use_rslora", "use_dora", "modules_to_save")
 
@@ -162,7 +162,7 @@ class Trainer:
         }
         self._store = Store(self.model, self.processing_class, self.weights, optimizer, args, identity, ranks, buffers)
         if engine is None:
-            from llmrl.trainers.serving import ServedEngine
+            from llmrl.engines.vllm.engine import ServedEngine
 
             engine = ServedEngine(args, ranks, self.model, policy)
         sampler = Sampler(engine, inputs.chat, inputs.chat.stop_ids(self.model), policy.traits.context)

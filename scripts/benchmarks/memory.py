@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from workloads import varied_reward
 
 import llmrl
-from llmrl.trainers.ranks import Ranks
+from llmrl.distributed.ranks import Ranks
 
 RANK = 16
 RUNS = {

@@ -26,9 +26,9 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from llmrl import GRPOConfig, GRPOTrainer
+from llmrl.engines.vllm import weights as vllm_export
+from llmrl.engines.vllm.server import Server
 from llmrl.errors import RunError, UsageError
-from llmrl.rollout import vllm_export
-from llmrl.rollout.vllm_server import Server
 from llmrl.types import Episode
 
 SERVE = str(Path(__file__).with_name("serve.sh"))

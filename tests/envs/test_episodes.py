@@ -10,10 +10,10 @@ import trl
 
 from llmrl import Feedback, RunError, UsageError
 from llmrl.cli import main
+from llmrl.engines.protocol import Reply
 from llmrl.references import resolve
-from llmrl.rollout.engine import Reply
-from llmrl.trainers.checkpoint import Position
-from llmrl.trainers.preflight import preflight
+from llmrl.runs.checkpoint import Position
+from llmrl.trainers.check import preflight
 from tests.tiny import (
     Spy,
     flat_gradient,

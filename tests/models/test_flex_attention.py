@@ -7,11 +7,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as torch_flex
 
-from llmrl.models import attention_choice, flex_attention
-from llmrl.models.attention import Scoring
-from llmrl.models.flex_attention import BLOCK, FlexLayout
+from llmrl.models.attention import choice as attention_choice
+from llmrl.models.attention import flex as flex_attention
+from llmrl.models.attention.flex import BLOCK, FlexLayout
+from llmrl.models.attention.interface import Scoring
+from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.network import Network
-from llmrl.models.tree_attention import TreeLayout
 from llmrl.packing import build_tree
 from tests.models.test_network import errors
 from tests.tiny import make_model, relative_error, spied_run

@@ -5,9 +5,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
+from llmrl.models.fast.lora import LeanLora
+from llmrl.models.fast.mlp import LeanMLP
 from llmrl.models.loading import without_wrapper
-from llmrl.models.lora import LeanLora
-from llmrl.models.mlp import LeanMLP
 from llmrl.models.network import Network
 from llmrl.packing import Packer
 from tests.models.test_network import episodes, errors

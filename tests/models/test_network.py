@@ -9,10 +9,10 @@ from peft import LoraConfig, get_peft_model
 
 from llmrl import UsageError
 from llmrl.models import heads
-from llmrl.models.attention import Scoring
+from llmrl.models.attention.interface import Scoring
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network
-from llmrl.models.traits import Traits
+from llmrl.models.probe import Traits
 from llmrl.packing import Packer
 from tests.tiny import (
     PACKED,

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from llmrl import RewardModel, UsageError
 from llmrl.references import resolve
-from tests.rollout.test_engines import forwarded_tokens
+from tests.engines.test_engines import forwarded_tokens
 from tests.tiny import make_classifier, make_model, make_tokenizer, read_log, save
 
 PROMPTS, REPLIES = ["Hi", "A longer prompt", "Mid"], [" there and back again", "!", "<eos>"]

@@ -8,7 +8,7 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from llmrl.trainers.evaluation import Evaluation, mean_interval, pass_at_k
+from llmrl.evaluation.results import Evaluation, mean_interval, pass_at_k
 from llmrl.types import Episode, Group, Score, Task
 from tests.tiny import ROWS, low_ids, make_trainer, read_log, spied_run
 

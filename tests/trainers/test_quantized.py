@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmrl import UsageError
 from llmrl.cli import main
+from llmrl.distributed.ranks import Ranks
 from llmrl.models.quantized import quantized_layers
-from llmrl.trainers.ranks import Ranks
 from tests.tiny import ROWS, flat_weights, make_model, make_trainer, read_log, relative_error, save, spied_run
 
 bitsandbytes = pytest.importorskip("bitsandbytes")

@@ -1,0 +1,1 @@
+"""From scored groups to targets, and from targets to a loss."""

@@ -1,0 +1,87 @@
+"""PPO: a token's baseline is a critic's value of the text before it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from llmrl.advantages import gae, length_adaptive_lambda, whiten
+from llmrl.algorithms.algorithm import Estimator, episode_ends
+from llmrl.config import PPOConfig
+from llmrl.errors import UsageError
+from llmrl.models.loading import ModelSource
+from llmrl.models.network import Network
+from llmrl.trainers.trainer import Trainer
+from llmrl.types import Group, Target
+
+_SAMPLE_TEXT = (
+    "The ferry left at 7:45, late as usual, and nobody seemed to mind. Is it far? About 32 miles, she said; we "
+    "should be there by noon. I thought the trip was wonderful, though the coffee was awful.\n\nTo find the total, "
+    "first add 19 and 26, then divide by 5. So the answer is 9.\n\ndef area(width, height):\n    return width * height"
+    "\n\nSorry, I cannot help with that. Here are three things that you could try instead: rest, water and a walk."
+)
+
+
+class CriticEstimator(Estimator):
+    config: PPOConfig
+
+    def targets(self, groups: Sequence[Group], beta: float) -> tuple[list[Target], dict[str, float]]:
+        config = self.config
+        measured, rewards = self.trained_episodes(groups, beta)
+        if not measured:
+            return [], {}
+        lengths = [each.episode.num_actions for each in measured]
+        ends = episode_ends(lengths)
+        values = torch.cat([each.values for each in measured if each.values is not None]).double()
+        # The reward has judged a truncated reply as it stands, so that ends the episode as much as EOS does.
+        next_values = values.roll(-1).masked_fill(ends, 0)
+
+        sizes = torch.tensor(lengths)
+        lam = (
+            length_adaptive_lambda(sizes.double()).repeat_interleave(sizes) if config.lam == "adaptive" else config.lam
+        )
+        advantages = gae(rewards, values, next_values, ends, config.gamma, lam)
+        returns = values + gae(rewards, values, next_values, ends, config.gamma, config.critic_lam)
+        if config.whiten_advantages:
+            advantages = whiten(advantages)
+
+        metrics = {"value_mean": float(values.mean())}
+        if (variance := returns.var(correction=0)) > 1e-12:
+            metrics["explained_variance"] = float(1 - (returns - values).var(correction=0) / variance)
+        parts = zip(measured, advantages.split(lengths), returns.split(lengths))
+        return [each.target(own_advantages, own_returns) for each, own_advantages, own_returns in parts], metrics
+
+
+class PPOTrainer(Trainer):
+    """Proximal policy optimisation (Schulman et al. 2017) with a token-level critic and GAE."""
+
+    config_class = PPOConfig
+    estimator_class = CriticEstimator
+    args: PPOConfig
+
+    @property
+    def _sample_ids(self) -> list[int]:
+        return self.processing_class(_SAMPLE_TEXT, verbose=False)["input_ids"]
+
+    def _add_critic(self, policy: Network, max_length: int) -> Network | None:
+        if self.args.critic == "shared":
+            policy.add_value_head(self._sample_ids)
+            return None
+        if self.args.critic_model is not None:
+            return self._critic_from_reward_model(ModelSource(self.args.critic_model), policy, max_length)
+        critic = policy.fork("critic")
+        critic.add_value_head(self._sample_ids)
+        return critic
+
+    def _critic_from_reward_model(self, source: ModelSource, policy: Network, max_length: int) -> Network:
+        own, theirs = self.processing_class.get_vocab(), source.tokenizer().get_vocab()
+        if not own.items() <= theirs.items():
+            raise UsageError(f"critic_model reads the policy's token ids, but {source.name} has another vocabulary.")
+        classifier = source.load_classifier(policy.dtype, policy.device)
+        head = getattr(classifier, "score", None)
+        if head is None or head.out_features != 1:
+            raise UsageError(f"critic_model must be a causal model with one output, which {source.name} is not.")
+        critic = Network.of(classifier.base_model.requires_grad_(), policy.dtype, max_length)
+        if critic.batch_shape != policy.batch_shape:
+            raise UsageError("critic_model and the policy must both take the packed path, or both the plain one.")
+        critic.add_value_head(self._sample_ids).imitate(head.weight[0])
+        return critic

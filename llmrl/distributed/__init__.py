@@ -1,0 +1,1 @@
+"""Ranks, and where the weights live on them."""

@@ -1,0 +1,1 @@
+"""The engine that shares prefixes in its KV cache."""

@@ -1,0 +1,118 @@
+"""The engine for models that cannot be packed: transformers' own `generate`, with our sampler choosing the tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from llmrl.engines.drawing import Draft, extend
+from llmrl.engines.protocol import Reply, Request, Sampling
+from llmrl.models.fast.linear import reorder_linears
+from llmrl.models.hardware import working_memory
+from llmrl.models.network import Network
+from llmrl.models.probe import agree, probe_tokens
+
+
+class PlainEngine:
+    is_local = True
+
+    def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
+        self.model = view.model
+        self.model.generation_config = GenerationConfig()
+        self.pads = not view.traits.length_sensitive and self._ignores_padding()
+        self.context = view.traits.context
+        self._reordered = reorder_linears(self.model, device)
+        token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
+        self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
+
+    def sync_weights(self) -> None:
+        for layer in self._reordered:
+            layer.forget()
+
+    def start(self, sampling: Sampling) -> PlainRollout:
+        return PlainRollout(self, sampling)
+
+    @torch.no_grad()
+    def generate(self, prompts: list[tuple[int, ...]], max_new_tokens: int, **arguments: Any) -> Any:
+        width = max(map(len, prompts))
+        ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+        return self.model.generate(
+            input_ids=ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens, **arguments
+        )
+
+    def _ignores_padding(self) -> bool:
+        """Some recurrent layers carry left padding into their state."""
+        tokens = tuple(probe_tokens(self.model, 12).tolist())
+        alone, padded = (
+            self.generate(prompts, 1, output_logits=True, return_dict_in_generate=True).logits[0][0]
+            for prompts in ([tokens[:2]], [tokens[:2], tokens])
+        )
+        return agree(padded - padded.mean(), alone - alone.mean(), self.model.dtype)
+
+
+class PlainRollout:
+    def __init__(self, engine: PlainEngine, sampling: Sampling) -> None:
+        self._engine, self._sampling = engine, sampling
+        self._waiting: list[Request] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def release(self, key: int) -> None:
+        """Nothing is kept between turns."""
+
+    def close(self) -> None:
+        self._waiting.clear()
+
+    def _next_batch(self) -> list[Request]:
+        self._waiting.sort(key=lambda request: len(request.ids))
+        longest = self._waiting[-1]
+        rows = min(max(self._engine.max_tokens // (len(longest.ids) + longest.max_tokens), 1), 256)
+        batch = [self._waiting.pop()]
+        while self._waiting and len(batch) < rows:
+            request = self._waiting[-1]
+            # A finished row goes on being fed, and must not run off the end of the position table.
+            fits = len(longest.ids) + request.max_tokens <= (self._engine.context or float("inf"))
+            if not fits or not (self._engine.pads or len(request.ids) == len(longest.ids)):
+                break
+            batch.append(self._waiting.pop())
+        return batch
+
+    def step(self) -> list[Reply]:
+        batch = self._next_batch()
+        try:
+            return self._write(batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        self._engine.max_tokens = len(batch) // 2 * (len(batch[0].ids) + batch[0].max_tokens)
+        self._waiting += batch
+        return []
+
+    def _write(self, batch: list[Request]) -> list[Reply]:
+        unfinished = {row: Draft(request) for row, request in enumerate(batch)}
+        replies: dict[int, Reply] = {}
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            finished = extend(list(unfinished.values()), logits[list(unfinished)], self._sampling)
+            replies.update((reply.key, reply) for reply in finished)
+            forced = torch.zeros_like(logits)
+            forced[list(unfinished), [draft.ids[-1] for draft in unfinished.values()]] = 1
+            for row in [row for row in unfinished if batch[row].key in replies]:
+                del unfinished[row]
+            return forced
+
+        def done(ids: Tensor, logits: Tensor, **others: Any) -> Tensor:
+            return torch.full((len(batch),), not unfinished, device=ids.device)
+
+        longest = max(request.max_tokens for request in batch)
+        self._engine.generate(
+            [request.ids for request in batch], longest, logits_processor=[choose], stopping_criteria=[done]
+        )
+        return list(replies.values())

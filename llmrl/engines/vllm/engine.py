@@ -1,0 +1,185 @@
+"""Generation through vLLM servers. Rank 0 keeps their weights current, and every rank samples from them."""
+
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from llmrl.config import TrainingConfig
+from llmrl.distributed.ranks import Ranks
+from llmrl.engines.protocol import Sampling
+from llmrl.engines.vllm import weights as vllm_export
+from llmrl.engines.vllm.agreement import Agreement, tolerance
+from llmrl.engines.vllm.client import Client, base_url
+from llmrl.engines.vllm.rollout import VllmRollout
+from llmrl.engines.vllm.server import Fleet, Server, Settings, Snapshot
+from llmrl.errors import RunError, UsageError
+from llmrl.learner.passes import Passes
+from llmrl.models.network import Network
+from llmrl.seeds import derive_seed
+from llmrl.types import Episode, Tokens
+
+T = TypeVar("T")
+
+_OURS = "llmrl-"
+_PROBE_TEXTS, _PROBE_TOKENS = 3, 32
+_FAREWELL_SECONDS = 2.0
+
+
+def _check_settings(server: Server, temperature: float, adapter_rank: int | None) -> Settings:
+    settings, missing = server.settings(), []
+    # vLLM's default reports log-probabilities before the temperature.
+    if settings.logprobs_mode != "processed_logprobs" and (settings.logprobs_mode, temperature) != ("raw_logprobs", 1):
+        missing.append("--logprobs-mode processed_logprobs")
+    if adapter_rank and settings.max_lora_rank is None:
+        missing += ["--enable-lora", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
+    if adapter_rank and adapter_rank > (settings.max_lora_rank or adapter_rank):
+        missing.append(f"a --max-lora-rank of at least {adapter_rank}")
+    if missing:
+        raise UsageError(f"Restart the vLLM server at {server.url} with {' and '.join(missing)}.")
+    if adapter_rank and server.label().startswith(_OURS):
+        raise UsageError(
+            f"The vLLM server at {server.url} holds an earlier run's weights, not this adapter's base. Restart it."
+        )
+    return settings
+
+
+def _withdraw(urls: Sequence[str], adapter: Snapshot) -> None:
+    for url in urls:
+        with suppress(RunError):
+            Server(Client(url, _FAREWELL_SECONDS, retries=False)).unload(adapter.name)
+    shutil.rmtree(adapter.folder, ignore_errors=True)
+
+
+class ServedEngine:
+    """Every rank must build it, and call `sync_weights`, at the same point."""
+
+    is_local = False
+
+    def __init__(self, args: TrainingConfig, ranks: Ranks, model: Any, policy: Network) -> None:
+        given = args.vllm_server_base_url or []
+        self._urls = list(dict.fromkeys(map(base_url, [given] if isinstance(given, str) else given)))
+        self._timeout, self._ranks, self._model, self._policy = args.vllm_server_timeout, ranks, model, policy
+        # vLLM scores a given text at temperature 1.
+        self._passes = Passes(policy, replace(args, temperature=1.0), ranks)
+        output_dir = Path(args.output_dir).expanduser().absolute()
+        self._root = Path(args.vllm_weights_dir or output_dir / "vllm_weights").expanduser().absolute()
+        # A resumed run knows what a killed one left behind, and other runs' files are not touched.
+        self._prefix = f"{_OURS}{derive_seed(str(output_dir)):016x}-"
+
+        lora_rank = vllm_export.adapter_rank(model)
+        self._is_adapter = lora_rank is not None
+        settings = self._on_servers(lambda server: _check_settings(server, args.temperature, lora_rank))
+        self._context = min(each.context for each in settings.values())
+        dtypes = {getattr(torch, each.dtype) for each in settings.values()}
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else policy.dtype
+        quantized = getattr(policy.model, "is_quantized", False)
+        self._agreement = Agreement({url: tolerance(each, policy.dtype, quantized) for url, each in settings.items()})
+        self._probe: list[Tokens] = []
+        self._snapshot: Snapshot | None = None
+        self._withdraw_adapter: Callable[[], Any] = lambda: None
+
+    def _connect(self) -> Fleet:
+        return Fleet([Client(url, self._timeout) for url in self._urls])
+
+    def _on_servers(self, work: Callable[[Server], T]) -> dict[str, T]:
+        def on_each() -> dict[str, T]:
+            with closing(self._connect()) as fleet:
+                return fleet.each(work)
+
+        return self._ranks.on_main(on_each)
+
+    def start(self, sampling: Sampling) -> VllmRollout:
+        if self._snapshot is None:
+            raise RunError("The vLLM servers do not hold the policy yet. Call sync_weights first.")
+        return VllmRollout(self._connect(), self._snapshot, sampling, self._context, self._ranks.rank)
+
+    def sync_weights(self) -> None:
+        self._snapshot = None
+        snapshot = self._ranks.on_main(self._clear_for_next)
+        try:
+            self._publish(snapshot)
+        finally:
+            # vLLM reads an adapter again whenever others have pushed it out of memory, so that has to stay.
+            if self._ranks.is_main and not snapshot.is_adapter:
+                shutil.rmtree(snapshot.folder, ignore_errors=True)
+        self._probe = self._probe or self._sample_probe(snapshot)
+        # One text at a time, since a batch that formed differently would round differently.
+        served = self._on_servers(lambda server: [server.score(snapshot, text) for text in self._probe])
+        self._agreement.check({url: torch.tensor(scores) for url, scores in served.items()}, self._score_probe)
+        self._snapshot = snapshot
+
+    def _clear_for_next(self) -> Snapshot:
+        self._withdraw_adapter()
+        for leftover in self._root.glob(f"{self._prefix}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        snapshot = Snapshot(self._root / f"{self._prefix}{secrets.token_hex(6)}", self._is_adapter)
+        if snapshot.is_adapter:
+            self._withdraw_adapter = weakref.finalize(self, _withdraw, self._urls, snapshot)
+        return snapshot
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        if not snapshot.is_adapter and not self._probe:
+            self._write(lambda: vllm_export.write_empty(snapshot.folder))
+            self._on_servers(lambda server: server.check_reads(snapshot.folder))
+        weights = vllm_export.gather_weights(
+            self._policy, self._dtype, adapter=snapshot.is_adapter, keep=self._ranks.is_main
+        )
+        write = vllm_export.write_adapter if snapshot.is_adapter else vllm_export.write_full
+        self._write(lambda: write(snapshot.folder, self._model, weights))
+        weights.clear()
+
+        def load(server: Server) -> None:
+            for name in server.adapters():
+                if name.startswith(self._prefix):
+                    server.unload(name)
+            server.load(snapshot)
+
+        self._on_servers(load)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        def explained() -> None:
+            try:
+                write()
+            except (OSError, SafetensorError) as error:
+                raise RunError(
+                    f"Cannot write weights for vLLM in {self._root} ({error}). Free some space, or set "
+                    "vllm_weights_dir to another folder."
+                ) from error
+
+        self._ranks.on_main(explained)
+
+    def _sample_probe(self, snapshot: Snapshot) -> list[Tokens]:
+        """The model's own words, where rounding is as it will be in training. On unlikely text it is larger."""
+        vocabulary = self._policy.config.vocab_size
+        length = min(_PROBE_TOKENS, self._context - 2, (self._policy.traits.context or self._context) - 1)
+
+        def sample() -> list[Tokens]:
+            with closing(self._connect()) as fleet:
+
+                def text(seed: int) -> Tokens:
+                    start = (derive_seed(seed) % min(vocabulary, 1000),)
+                    return (*start, *(token for token, _ in fleet.servers[0].generate(snapshot, start, length, seed)))
+
+                return list(fleet.threads.map(text, range(_PROBE_TEXTS)))
+
+        texts = self._ranks.on_main(sample)
+        if max(map(max, texts)) >= vocabulary:
+            raise RunError(
+                f"The vLLM server at {self._urls[0]} has a larger vocabulary than the trainer's model. Restart it on "
+                "the model that is being trained."
+            )
+        return [text[: min(map(len, texts))] for text in texts]
+
+    def _score_probe(self) -> Tensor:
+        episodes = [Episode(text[:1], text[1:], tuple(range(len(text) - 1)), (), [], "length") for text in self._probe]
+        scores = [outputs.logprobs for outputs in self._passes.measure(self._policy, episodes)]
+        return torch.stack([each for each in scores if each is not None])

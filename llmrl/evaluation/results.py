@@ -1,0 +1,122 @@
+"""Held-out results, with honest intervals. Prompts, not completions, are the independent units."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+from scipy.special import stdtrit
+
+from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
+from llmrl.rollout.collector import Collector
+from llmrl.rollout.stopwatch import Stopwatch
+from llmrl.seeds import derive_seed
+from llmrl.types import Episode, Group, Score, Task
+
+OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
+_PROMPTS_AT_ONCE = 512
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The unbiased estimate of the chance that one of k samples is correct (Chen et al. 2021)."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def mean_interval(values: Sequence[float], *, proportion: bool = False) -> tuple[float, float | None, float | None]:
+    """The mean and its 95% interval: Wilson's for a proportion, which holds near 0 and 1, and otherwise Student's."""
+    count, mean = len(values), fmean(values)
+    if proportion:
+        z = NormalDist().inv_cdf(0.975)
+        centre = (mean + z**2 / (2 * count)) / (1 + z**2 / count)
+        radius = z * math.sqrt(mean * (1 - mean) / count + (z / (2 * count)) ** 2) / (1 + z**2 / count)
+        return mean, max(centre - radius, 0.0), min(centre + radius, 1.0)
+    if count < 2:
+        return mean, None, None
+    radius = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
+    return mean, mean - radius, mean + radius
+
+
+def _estimate(name: str, values: Sequence[float], *, bounded: bool = True) -> dict[str, float | None]:
+    if not values:
+        return {name: None}
+    estimate = mean_interval(values, proportion=bounded and set(values) <= {0, 1})
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    groups: Sequence[Group]
+    logged: dict[str, float]
+    pass_threshold: float
+
+    @classmethod
+    def run(cls, collector: Collector, tasks: Sequence[Task]) -> Evaluation:
+        """The seeds are the same at every step, so that before and after differ by the model alone."""
+        groups: list[Group] = []
+        logs = []
+        size = _PROMPTS_AT_ONCE * collector.ranks.size
+        for start in range(0, len(tasks), size):
+            seed = derive_seed(collector.config.seed, "evaluation", start)
+            more, logged = collector.collect(tasks[start : start + size], seed, Stopwatch(), evaluating=True)
+            groups += more
+            logs.append(logged)
+        means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}
+        return cls(groups, means, collector.config.pass_threshold)
+
+    @property
+    def prompt_rewards(self) -> list[float | None]:
+        rewards = (scored(score.reward for score in group.scores) for group in self.groups)
+        return [fmean(values) if values else None for values in rewards]
+
+    def outcome(self, episode: Episode, score: Score) -> str:
+        verdict = next(iter(scored(score.terms.values())), None)
+        if score.reward is None or verdict is None:
+            return "unscored"
+        if verdict >= self.pass_threshold:
+            return "correct"
+        return "truncated" if episode.truncated else "unparsed" if score.extras.get("unparsed") else "wrong"
+
+    def metrics(self, baseline: Sequence[float | None] | None = None) -> dict[str, Any]:
+        """`baseline` is another evaluation's `prompt_rewards`, on the same prompts."""
+        outcomes = [Counter(map(self.outcome, group.episodes, group.scores)) for group in self.groups]
+        size = len(self.groups[0].episodes)
+        metrics: dict[str, Any] = _estimate("reward", scored(self.prompt_rewards))
+        for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+            counts = [(size - each["unscored"], each["correct"]) for each in outcomes]
+            metrics |= _estimate(f"pass@{k}", [pass_at_k(n, correct, k) for n, correct in counts if n >= k])
+        if baseline is not None:
+            pairs = zip(self.prompt_rewards, baseline, strict=True)
+            changes = [after - before for after, before in pairs if after is not None and before is not None]
+            metrics |= _estimate("reward_change", changes, bounded=False)
+        episodes = [episode for group in self.groups for episode in group.episodes]
+        metrics |= {outcome: sum(each[outcome] for each in outcomes) / len(episodes) for outcome in OUTCOMES}
+        metrics |= reward_terms(self.groups) | interaction_metrics(episodes)
+        metrics |= {"prompts": len(self.groups), "completions/mean_length": fmean(e.num_actions for e in episodes)}
+        return {f"eval_{name}": value for name, value in (self.logged | metrics).items()}
+
+    def describe(self, title: str, baseline: Sequence[float | None] | None = None, samples: int = 3) -> Iterator[str]:
+        metrics = self.metrics(baseline)
+
+        def estimate(name: str, form: str) -> str:
+            mean, low, high = (metrics.get(f"eval_{name}{suffix}") for suffix in ("", "_low", "_high"))
+            interval = f" (95%: {low:{form}} to {high:{form}})" if low is not None else ""
+            return "none" if mean is None else f"{mean:{form}}{interval}"
+
+        yield f"{title}, on {len(self.groups)} held-out prompts: reward {estimate('reward', '.3f')}"
+        if baseline is not None:
+            yield f"  change on the same prompts: {estimate('reward_change', '+.3f')}"
+        # Right and wrong mean little for a reward that comes in fine shades.
+        verdicts = {next(iter(score.terms.values()), None) for group in self.groups for score in group.scores}
+        graded = all(verdict is None or verdict.is_integer() for verdict in verdicts)
+        shown = OUTCOMES if graded else ("truncated", "unscored")
+        yield "  " + ", ".join(f"{name} {metrics[f'eval_{name}']:.1%}" for name in shown)
+        if (size := len(self.groups[0].episodes)) > 1 and graded:
+            yield f"  pass@1 {estimate('pass@1', '.1%')}, pass@{size} {estimate(f'pass@{size}', '.1%')}"
+        for group in self.groups[:samples]:
+            prompt, episode, score = group.opening.prompt, group.episodes[0], group.scores[0]
+            question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+            replies = " -> ".join(repr(str(turn["content"])[:200]) for turn in episode.messages[:7])
+            label = self.outcome(episode, score) if graded or score.reward is None else f"{score.reward:.3g}"
+            yield f"  {question[-100:]!r} -> {replies} [{label}]"

@@ -1,0 +1,1 @@
+"""Micro-batches, their gradients, and the optimizer."""

@@ -1,0 +1,108 @@
+"""Attention over a prefix tree, in plain matrix products.
+
+The tree is cut into tiles of neighbouring queries, and a tile reads only the keys that some query in it can see.
+Scores are recomputed in the backward pass, so memory grows with the tokens and not with their square.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from llmrl.models.attention.interface import Scoring, additive_mask
+from llmrl.types import Tree
+
+
+def _rounded(keys: int) -> int:
+    """oneDNN compiles a kernel for each shape, so key counts are rounded up to eight for each doubling."""
+    return keys + -keys % max(32, 2 ** keys.bit_length() // 16)
+
+
+class _Tile(NamedTuple):
+    queries: slice
+    keys: Tensor  # [kv heads x keys], rows of the flattened keys
+    mask: Tensor  # [queries, 1, last keys]; every query sees the keys before those
+
+
+class TreeLayout:
+    def __init__(self, tree: Tree, device: torch.device, known: int = 0) -> None:
+        """The first `known` tokens are not in the pass. `attend` gets their keys and values, but no queries."""
+        self.positions = tree.positions[known:].to(device)
+        self._tree, self._known = tree, known
+        self._tile_size = 96 if device.type == "cpu" else 512
+        self._tiles: dict[tuple[int | None, int], list[_Tile]] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        kind = (scoring.window, len(key))
+        if kind not in self._tiles:
+            starts = range(self._known, len(self._tree.positions), self._tile_size)
+            self._tiles[kind] = [self._tile(start, key, scoring) for start in starts]
+        return _TiledAttention.apply(query, key.contiguous(), value.contiguous(), self._tiles[kind], scoring)
+
+    def _tile(self, start: int, key: Tensor, scoring: Scoring) -> _Tile:
+        positions, ends = self._tree.positions, self._tree.ends
+        heads, tokens, _ = key.shape
+        stop = min(start + self._tile_size, tokens)
+        reachable = (ends[:stop] > start) & scoring.in_window(positions[start:stop].min(), positions[:stop])
+        keys = reachable.nonzero().squeeze(1)
+        count = len(keys)
+        keys = torch.nn.functional.pad(keys, (0, _rounded(count) - count))
+        queries = torch.arange(start, stop)[:, None]
+        visible = (keys <= queries) & (queries < ends[keys]) & scoring.in_window(positions[queries], positions[keys])
+        visible[:, count:] = False
+        rows = (torch.arange(heads)[:, None] * tokens + keys).flatten()
+        seen_by_all = int(visible.all(0).cumprod(0).sum()) // 32 * 32
+        mask = additive_mask(visible[:, seen_by_all:].to(key.device), key.dtype)[:, None]
+        return _Tile(slice(start - self._known, stop - self._known), rows.to(key.device), mask)
+
+
+def _read(states: Tensor, tile: _Tile) -> Tensor:
+    heads, _, dim = states.shape
+    return states.view(-1, dim).index_select(0, tile.keys).view(heads, -1, dim)
+
+
+def _scaled_queries(query: Tensor, tile: _Tile, scoring: Scoring) -> Tensor:
+    return (query[:, tile.queries] * scoring.scale).flatten(1, 2)
+
+
+def _probabilities(scores: Tensor, tile: _Tile) -> Tensor:
+    queries, _, masked = tile.mask.shape
+    scores.unflatten(1, (queries, -1))[..., scores.shape[-1] - masked :].add_(tile.mask)
+    return scores.softmax(-1)
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scoring: Scoring) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.tiles, ctx.scoring = tiles, scoring
+        heads, tokens, group, _ = query.shape
+        output = query.new_empty(tokens, heads, group, value.shape[-1]).transpose(0, 1)
+        for tile in tiles:
+            scores = scoring.cap(torch.bmm(_scaled_queries(query, tile, scoring), _read(key, tile).mT))
+            mixed = torch.bmm(_probabilities(scores, tile), _read(value, tile))
+            output[:, tile.queries] = mixed.unflatten(1, (-1, group))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        scoring: Scoring = ctx.scoring
+        query_grad = torch.empty_like(query)
+        # A shared prefix collects a term from every tile, which is too many to add up in bf16.
+        key_grad, value_grad = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
+        for tile in ctx.tiles:
+            queries, keys = _scaled_queries(query, tile, scoring), _read(key, tile)
+            mixed_grad = output_grad[:, tile.queries].flatten(1, 2)
+            scores = scoring.cap(torch.bmm(queries, keys.mT))
+            cap_slope = 1 - (scores / scoring.softcap).square() if scoring.softcap else None
+            probabilities = _probabilities(scores, tile)
+            scores_grad = torch._softmax_backward_data(
+                torch.bmm(mixed_grad, _read(value, tile).mT), probabilities, -1, query.dtype
+            )
+            if cap_slope is not None:
+                scores_grad *= cap_slope
+            query_grad[:, tile.queries] = torch.bmm(scores_grad, keys).unflatten(1, (len(tile.mask), -1))
+            for total, left, right in ((key_grad, scores_grad, queries), (value_grad, probabilities, mixed_grad)):
+                total.flatten(0, 1).index_add_(0, tile.keys, torch.bmm(left.mT, right).flatten(0, 1).float())
+        return query_grad.mul_(scoring.scale), key_grad.to(key.dtype), value_grad.to(value.dtype), None, None

@@ -1,0 +1,162 @@
+"""Finds out, by trying, whether a model can take the packed path and what it does to its logits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from llmrl.errors import UsageError
+from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
+from llmrl.models.attention.tree import TreeLayout
+from llmrl.models.trunk import hidden_states
+from llmrl.types import Tree
+
+
+class CacheShape(NamedTuple):
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+class AttentionKind(NamedTuple):
+    shape: CacheShape
+    group: int  # queries for each key head
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class Traits:
+    plain_reason: str | None  # why the model cannot be packed; None where it can
+    attention: dict[int, AttentionKind]  # by layer, on the packed path
+    length_sensitive: bool  # the longest row of a batch changes the others' results
+    context: int | None  # most tokens in one sequence
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def cache_shapes(self) -> dict[int, CacheShape]:
+        return {layer: kind.shape for layer, kind in self.attention.items()}
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
+
+
+def context_length(config: Any) -> int | None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two results of arithmetic in `dtype` differ by no more than its rounding explains."""
+    tolerance = 1e-3 if dtype == torch.float32 else 0.08
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def probe_tokens(model: Any, count: int) -> Tensor:
+    vocabulary = model.config.get_text_config().vocab_size
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+@torch.no_grad()
+def adopt(model: Any, max_length: int | None) -> Traits:
+    """Examines a private copy of a model, and leaves it set to the packed path if that gives its own results.
+
+    `max_length` is the longest sequence to come, if known.
+    """
+    config = model.config.get_text_config()
+    # SDPA silently drops the soft-capping of attention scores.
+    own = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
+    model.set_attn_implementation(own)
+    scale, cap = _logit_transform(model) if model.get_output_embeddings() is not None else (1.0, None)
+
+    switch = _position_switch(config)
+    length_sensitive = switch is not None and (max_length is None or max_length > switch)
+    context = context_length(config) if switch is None or length_sensitive else switch
+    try:
+        if length_sensitive:
+            raise UnsupportedAttention(f"its position encoding changes once a sequence passes {switch} tokens")
+        reason, kinds = None, _try_packing(model, config)
+    except UnsupportedAttention as error:
+        model.set_attn_implementation(own)
+        reason, kinds = str(error), {}
+    return Traits(reason, kinds, length_sensitive, context, scale, cap)
+
+
+def _position_switch(config: Any) -> int | None:
+    """The length past which RoPE rescales all of a call's positions, where that is inside the context."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):
+        if settings.get("rope_type") == "longrope":
+            return settings.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return None
+
+
+def _logit_transform(model: Any) -> tuple[float, float | None]:
+    """Fits cap * tanh(scale * x / cap) to what the model does after its head, by feeding it known values."""
+    head, ids = model.get_output_embeddings(), probe_tokens(model, 1)[None]
+    known = torch.tensor([2.0**-12, 2.0**40, 2.0**41, -3.0, 7.0, 40.0], dtype=torch.float64)
+
+    def substitute(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        repeats = math.ceil(logits.shape[-1] / len(known))
+        return known.float().repeat(repeats)[: logits.shape[-1]].to(logits.device).expand(logits.shape).clone()
+
+    with head.register_forward_hook(substitute):
+        logits = model(input_ids=ids, use_cache=False).logits[0, 0].cpu().double()
+    scale = float(logits[0] / known[0])
+    cap = float(logits[1]) if logits[1] == logits[2] else None
+    scale = 1.0 if abs(scale - 1) < 1e-6 else scale
+    fed = known[torch.arange(len(logits)) % len(known)] * scale
+    if not torch.allclose(logits, (fed / cap).tanh() * cap if cap else fed, rtol=1e-4):
+        raise UsageError(f"{type(model).__name__} changes its logits in a way other than scaling and soft-capping.")
+    return scale, cap
+
+
+class _Recorder(TreeLayout):
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self.windows: list[tuple[int, int | None]] = []
+        self.kinds: dict[int, AttentionKind] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.windows.append((layer, scoring.window))
+        shape = CacheShape(len(key), key.shape[-1], value.shape[-1])
+        self.kinds[layer] = AttentionKind(shape, query.shape[2], scoring)
+        return super().attend(layer, query, key, value, scoring)
+
+
+def _declared_windows(config: Any) -> list[int | None]:
+    """A short probe cannot see long-range behaviour, so that is read from the config."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    if kinds is None:
+        return [window] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedAttention(f"it has {' and '.join(sorted(others))} layers")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _try_packing(model: Any, config: Any) -> dict[int, AttentionKind]:
+    windows = _declared_windows(config)
+    if not model.is_backend_compatible() or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        raise UnsupportedAttention("it mixes tokens outside transformers' attention interface")
+
+    # Three shared tokens, then two branches of six.
+    ids = probe_tokens(model, 15)
+    second = [0, 1, 2, *range(9, 15)]
+    expected = hidden_states(model, ids[None, second])
+    tree = Tree(torch.tensor([*range(9), *range(3, 9)]), torch.tensor([15] * 3 + [9] * 6 + [15] * 6))
+    recorder = _Recorder(tree, model.device)
+    model.set_attn_implementation(IMPLEMENTATION)
+    try:
+        actual = hidden_states(model, ids[None], recorder)[second]
+    except (TypeError, AttributeError, RuntimeError) as error:
+        raise UnsupportedAttention(f"a packed forward pass fails ({error})") from error
+    if recorder.windows != list(enumerate(windows)):
+        raise UnsupportedAttention("its layers and their windows are not those that its config declares")
+    if not agree(actual, expected, model.dtype):
+        raise UnsupportedAttention("a packed forward pass differs from its own")
+    return recorder.kinds

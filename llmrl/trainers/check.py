@@ -1,0 +1,121 @@
+"""Finds out in about one step whether a run can learn."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from statistics import median
+from typing import Literal, NamedTuple
+
+import torch
+
+from llmrl import rewards as built_in
+from llmrl.errors import UsageError
+from llmrl.models.hardware import peak_memory
+from llmrl.reporting.diagnosis import has_signal
+from llmrl.rewards.scoring import Scorer
+from llmrl.runs.checkpoint import Position
+from llmrl.trainers.step import Experience
+from llmrl.trainers.trainer import Trainer
+from llmrl.types import Episode
+
+_GOLD_ROWS = 64
+_MAX_SAMPLER_GAP = 0.2
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warn", "FAIL"]
+    text: str
+
+
+def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
+    """This takes a real step, so the trainer's weights change."""
+    yield from _prompts(trainer, all_rows)
+    yield from _gold_answers(trainer)
+
+    trainer.learner.plan(trainer.state.max_steps)
+    position = Position(beta=trainer.args.beta)
+    experience = trainer.stepper.explore(position)
+    yield Finding("ok", f"The first prompt, as the model reads it:\n{experience.groups[0].opening.rendered}")
+    yield Finding("ok", f"A reply: {experience.groups[0].episodes[0].text[:300]!r}")
+    yield from _signal(trainer, experience)
+    yield from _agreement(trainer, [episode for episode in experience.groups[0].episodes if episode.num_actions][:4])
+
+    _, metrics = trainer.stepper.learn(position, experience)
+    if metrics.get("updates_not_finite"):
+        yield Finding("FAIL", "The gradient is not finite. Check the scale of the rewards, or set precision to fp32.")
+    seconds = sum(experience.stopwatch.seconds.values())
+    whole = timedelta(seconds=round(seconds * trainer.state.max_steps))
+    caveat = "" if metrics["updates"] else " No update ran, so a real step takes more of both."
+    yield Finding(
+        "ok",
+        f"A step took {seconds:.1f} s, so {trainer.state.max_steps} would take about {whole}. "
+        f"Peak memory was {peak_memory(trainer.ranks.device) / 1e9:.1f} GB.{caveat}",
+    )
+
+
+def _prompts(trainer: Trainer, all_rows: bool) -> Iterator[Finding]:
+    if all_rows and trainer.schedule.epoch_size is None:
+        raise UsageError("all_rows cannot be used on a stream, which may never end.")
+    survey = trainer.schedule.survey(every_row=True) if all_rows else trainer.survey
+    yield Finding(
+        "warn" if survey.skipped else "ok",
+        f"The prompts of {survey.rows} rows have {min(survey.lengths)} to {max(survey.lengths)} tokens (median "
+        f"{median(survey.lengths):.0f}). With {trainer.args.max_completion_length} more, {survey.skipped or 'none'} "
+        f"pass the context of {trainer.schedule.reader.context}.",
+    )
+
+
+def _gold_answers(trainer: Trainer) -> Iterator[Finding]:
+    """Offers each row's gold answer as the reply, to every reward that reads one."""
+    tasks, _ = trainer.schedule.draw(0, min(_GOLD_ROWS, trainer.survey.rows))
+    for reward in trainer.collector.scorer.rewards:
+        named = [column for column in reward.columns if column in tasks[0].columns]
+        if len(named) != 1 or not isinstance(tasks[0].columns[named[0]], str | int | float):
+            continue
+        rows = []
+        for task in tasks:
+            text = str(task.columns[named[0]])
+            ids = tuple(trainer.processing_class(text, add_special_tokens=False)["input_ids"])
+            rows.append((task, Episode(task.prompt_ids, ids, (), (), [{"role": "assistant", "content": text}], "stop")))
+        scores, _ = Scorer([replace(reward, weight=1.0)], trainer.args.reward_timeout, 1.0).score(rows, trainer.state)
+        refused = [task for task, score in zip(tasks, scores) if (score.reward or 0) < trainer.args.pass_threshold]
+        text = f"{reward.name} accepts {len(tasks) - len(refused)} of {len(tasks)} gold answers from {named[0]!r}."
+        if refused:
+            text += f" It refuses row {refused[0].row}'s, {refused[0].columns[named[0]]!r:.100}."
+        # A user's own reward may rightly ask for more than the bare answer.
+        hopeless = len(refused) == len(tasks) and reward.name in built_in.__all__
+        yield Finding("FAIL" if hopeless else "warn" if refused else "ok", text)
+
+
+def _signal(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
+    metrics = experience.metrics
+    summary = f"The mean reward is {metrics['reward']:.3f}" if metrics["reward"] is not None else "Nothing was scored"
+    if trainer.args.compares_groups:
+        summary += f", and {1 - metrics['frac_reward_zero_std']:.0%} of groups have rewards that differ"
+    if not has_signal(metrics, trainer.args.compares_groups):
+        advice = "Check that the reward finds the answer in the reply, or try easier prompts or more of them a step."
+        yield Finding("FAIL", f"{summary}: there is no signal. {advice}")
+    elif not experience.targets:
+        yield Finding("FAIL", f"{summary}, but mask_truncated_completions leaves nothing to train on.")
+    else:
+        yield Finding("ok", f"{summary}.")
+    truncated = metrics["completions/clipped_ratio"]
+    yield Finding("warn" if truncated > 0.5 else "ok", f"{truncated:.0%} of replies are truncated.")
+    if "episodes/mean_turns" in metrics:
+        errors = [error for group in experience.groups for episode in group.episodes if (error := episode.error)]
+        yield Finding(
+            "warn" if errors or metrics.get("tools/failure_frequency", 0) > 0.5 else "ok",
+            f"Episodes take {metrics['episodes/mean_turns']:.1f} turns and {metrics['tools/call_frequency']:.1f} tool "
+            f"calls, of which {metrics['tools/failure_frequency']:.0%} fail. {len(errors)} ended in an error"
+            + (f", such as {errors[0]}." if errors else "."),
+        )
+
+
+def _agreement(trainer: Trainer, episodes: Sequence[Episode]) -> Iterator[Finding]:
+    if not episodes:
+        return
+    measured = trainer.passes.measure(trainer.networks.policy, episodes)
+    trained = torch.cat([outputs.logprobs for outputs in measured if outputs.logprobs is not None])
+    gap = float((trained - torch.tensor([value for episode in episodes for value in episode.logprobs])).abs().mean())
+    text = f"The sampler's and the trainer's log-probabilities differ by {gap:.2g} on average."
+    yield Finding("ok", text) if gap < _MAX_SAMPLER_GAP else Finding("FAIL", f"{text} Rounding does not explain that.")

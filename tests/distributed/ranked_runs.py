@@ -1,0 +1,97 @@
+"""What each rank of test_ranks.py runs: ranked_runs.py SCENARIO FOLDER. With one process, it is the reference."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from llmrl.distributed.replicated import ReplicatedWeights
+from tests.tiny import ROWS, Spy, flat_weights, low_ids, make_model, make_trainer
+
+# Three prompts do not divide over two ranks.
+SHARED = {"prompts_per_step": 3, "max_steps": 2, "beta": 0.1, "learning_rate": 1e-4, "max_grad_norm": 0.0}
+CASES = {
+    "grpo": ("grpo", {"num_minibatches": 2, "max_tokens_per_batch": 40, "eval_dataset": ROWS[:3]}),
+    "grpo-lora": ("grpo", {"use_peft": True, "gradient_checkpointing": True}),
+    "grpo-tied": ("grpo", {"family": "gpt2", "max_grad_norm": 0.01}),
+    "ppo-shared": ("ppo", {"entropy_coef": 0.01, "critic_warmup_steps": 1}),
+    "ppo-separate": ("ppo", {"critic": "separate"}),
+    "ppo-lora": ("ppo", {"critic": "separate", "use_peft": True}),
+    "ppo-idle-rank": ("ppo", {"prompts_per_step": 1, "num_generations": 1}),
+}
+RESUMED = SHARED | {"critic": "separate", "save_steps": 100}
+
+
+def only_rank_0_logs(completion_ids, log_metric):
+    if os.environ.get("RANK", "0") == "0":
+        log_metric("mine", 1)
+    return low_ids(completion_ids)
+
+
+def held_shares(trainer):
+    """For each network, the share of its weights that this rank holds; and the same for the user's model."""
+
+    def held(module):
+        return sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in module.parameters())
+
+    networks = {name: network for name, network in vars(trainer.networks).items() if network}
+    whole = {name: sum(weight.numel() for weight in network.parameters()) for name, network in networks.items()}
+    engine = trainer.collector.sampler.engine._network
+    others = {"model": held(trainer.model) / whole["policy"], "engine": held(engine) / whole["policy"]}
+    return {name: held(network) / whole[name] for name, network in networks.items()} | others
+
+
+def run_case(folder, name, **more):
+    kind, options = CASES[name]
+    settings = SHARED | options | more
+    model = make_model(settings.pop("family", "llama"))
+    trainer = make_trainer(folder / name, kind, model=model, rewards=only_rank_0_logs, **settings)
+    spy, shares = Spy(trainer), []
+    trainer.learner.optimizer.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))
+    trainer.train()
+    in_model = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
+    return {"samples": spy.completions, "gradients": spy.gradients, "shares": shares, "model": in_model}
+
+
+def equivalence(folder):
+    results = {name: run_case(folder, name) for name in CASES}
+    with mock.patch.object(ReplicatedWeights, "sum_gradients"):
+        results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
+    results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)
+    make_trainer(folder / "written", "ppo", **RESUMED).train()
+    if (folder / "inherited").exists():
+        results["resumed"] = resume(folder / "inherited")
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(results, folder / "results.pt")
+
+
+def resume(folder, **options):
+    trainer = make_trainer(folder, "ppo", **RESUMED | {"max_steps": 3} | options)
+    trainer.train(resume_from_checkpoint=True)
+    return flat_weights(trainer)
+
+
+def failing(folder, failure):
+    def low_ids_until_step_2(completion_ids, trainer_state):
+        if trainer_state.global_step == 2 and os.environ["RANK"] == "1":
+            failure()
+        return low_ids(completion_ids)
+
+    low_ids_until_step_2.__name__ = "low_ids"
+    resume(folder, rewards=low_ids_until_step_2, save_steps=1 if failure is die else 100)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    scenario, folder = sys.argv[1], Path(sys.argv[2])
+    if scenario == "equivalence":
+        equivalence(folder)
+    else:
+        failing(folder, {"raises": lambda: 1 / 0, "dies": die}[scenario])

@@ -1,0 +1,118 @@
+"""Real gloo processes, started by `accelerate launch` with the shipped configs."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from llmrl import UsageError
+from llmrl.distributed.ranks import Ranks
+from tests.distributed import ranked_runs
+from tests.tiny import read_log, relative_error
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launch(config, scenario, folder, nodes=1):
+    """The exit codes and the output. Each node is a launcher of its own, on loopback."""
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", f"recipes/accelerate/{config}.yaml"]
+    command += ["--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port())]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    logs = [folder.parent / f"{folder.name}-{node}.log" for node in range(nodes)]
+    launchers = []
+    for node, log in enumerate(logs):
+        with log.open("w") as output:
+            arguments = ["--machine_rank", str(node), "-m", ranked_runs.__name__, scenario, folder]
+            launchers.append(
+                subprocess.Popen([*command, *arguments], cwd=ROOT, env=environment, stdout=output, stderr=output)
+            )
+    try:
+        return [launcher.wait(timeout=400) for launcher in launchers], "".join(log.read_text() for log in logs)
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        ranked_runs.equivalence(folder)
+        unbroken = ranked_runs.resume(folder / "unbroken")
+    return torch.load(folder / "results.pt") | {"folder": folder, "unbroken": unbroken}
+
+
+@pytest.fixture(scope="module", params=["ddp", "fsdp2"])
+def ranked(request, alone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    shutil.copytree(alone["folder"] / "written", folder / "inherited")
+    codes, output = launch(request.param, "equivalence", folder)
+    assert codes == [0], output
+    return torch.load(folder / "results.pt") | {"folder": folder, "sharded": request.param == "fsdp2"}
+
+
+@pytest.mark.parametrize("case", ranked_runs.CASES)
+def test_two_ranks_equal_one(alone, ranked, case):
+    assert ranked[case]["samples"] == alone[case]["samples"]
+    assert len(ranked[case]["gradients"]) == len(alone[case]["gradients"]) >= 2
+    assert max(map(relative_error, ranked[case]["gradients"], alone[case]["gradients"])) < 1e-4
+    assert relative_error(ranked[case]["model"], alone[case]["model"]) < 1e-4
+    assert [step["mine"] for step in read_log(ranked["folder"] / case)] == [1, 1]
+
+
+def test_two_ranks_in_bf16_are_close_to_one(alone, ranked):
+    assert relative_error(ranked["bf16"]["gradients"][0], alone["bf16"]["gradients"][0]) < 0.05
+
+
+def test_what_each_rank_holds_and_needs_from_the_other(alone, ranked):
+    shares = ranked["ppo-separate"]["shares"][-1]
+    if ranked["sharded"]:
+        assert shares == pytest.approx(
+            {"policy": 0.5, "reference": 0.5, "critic": 0.5, "model": 0, "engine": 0}, abs=0.02
+        )
+    else:
+        assert relative_error(ranked["unsynced"]["gradients"][0], alone["grpo"]["gradients"][0]) > 0.1
+
+
+def test_checkpoints_move_between_one_rank_and_two(alone, ranked):
+    assert relative_error(ranked["resumed"], alone["unbroken"]) < 1e-4
+    assert relative_error(ranked_runs.resume(ranked["folder"] / "written"), alone["unbroken"]) < 1e-4
+
+
+@pytest.mark.parametrize("scenario", ["raises", "dies"])
+def test_when_one_node_fails_all_exit_and_the_run_resumes(alone, tmp_path, scenario):
+    codes, output = launch("multi_node", scenario, tmp_path / "run", nodes=2)
+    assert all(codes), output
+    assert output.count("On rank 1: The reward low_ids failed") >= 2 if scenario == "raises" else "SIGKILL" in output
+    assert (tmp_path / "run/checkpoint-2").is_dir()
+    assert relative_error(ranked_runs.resume(tmp_path / "run"), alone["unbroken"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version 1"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp16"}, "fp16"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "each train alone"),
+    ],
+)
+def test_unsupported_launchers_are_refused_by_name(monkeypatch, environment, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=message):
+        Ranks.join()
