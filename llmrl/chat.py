@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 import jinja2
+lazy from trl.chat_template_utils import add_response_schema, parse_response, supports_tool_calling
 
 from llmrl.errors import UsageError
-from llmrl.types import Message, Prompt, Tokens
+from llmrl.types import Message, Prompt, Task, Tokens
 
 # Special tokens such as <think> are part of what a reply says, unlike <|im_start|> or <start_of_turn>.
 _TAG = re.compile(r"</?(?!\w+_of_)[a-z_]+>|\[/?THINK\]")
@@ -52,6 +53,28 @@ class ChatFormat:
         """Whole prompts, each with one BOS if the tokenizer uses one, and nothing appended."""
         encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
         return [tuple(ids) if tuple(ids[:1]) == self._bos else (*self._bos, *ids) for ids in encoded]
+
+    def encode_reply(self, task: Task, reply: str, stop_ids: frozenset[int]) -> Tokens:
+        """The tokens that the model would write after the prompt to give `reply`, up to the one that ends it."""
+        written, stop = reply, self.tokenizer.eos_token_id
+        if not isinstance(task.prompt, str):
+            turn = {"role": "assistant", "content": reply}
+            whole = self.render([*task.prompt, turn], tools=task.tools, add_generation_prompt=False)
+            # A template may put more before a reply than its generation prompt does, such as a channel's name.
+            if task.prompt[-1]["role"] != "assistant" and whole.startswith(task.rendered):
+                written = whole.removeprefix(task.rendered)
+            stop = stop if (end_of_turn := self._end_of_turn_id()) is None else end_of_turn
+        # Alone, the reply's first word might get a leading space that it does not have here.
+        (joined,) = self.encode([task.rendered + written])
+        ids = joined[len(task.prompt_ids) :]
+        if joined[: len(task.prompt_ids)] != task.prompt_ids:
+            ids = tuple(self.tokenizer(written, add_special_tokens=False, verbose=False)["input_ids"])
+        ends = [place + 1 for place, token in enumerate(ids) if token in stop_ids]
+        if ends and (written != reply or ends[-1] == len(ids)):
+            while ends[-1] - 1 in ends:  # The template may follow the end of a turn with EOS.
+                ends.pop()
+            return ids[: ends[-1]]
+        return ids if stop is None else (*ids, stop)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """What a reply says. Given the text's previous tokens, a leading space that belongs to it is kept."""
@@ -109,8 +132,6 @@ class ChatFormat:
     @cached_property
     def tool_parser(self) -> Any:
         """A copy of the tokenizer that knows how its template writes a tool call."""
-        from trl.chat_template_utils import add_response_schema, supports_tool_calling
-
         advice = "Use a model that was made for tools, or an environment that answers through on_reply."
         if not supports_tool_calling(self.tokenizer):
             raise UsageError(f"The chat template of {self.tokenizer.name_or_path} knows nothing of tools. {advice}")
@@ -123,7 +144,5 @@ class ChatFormat:
 
     def tool_calls(self, ids: Sequence[int], after: Sequence[int], tools: Sequence[Any]) -> Message:
         """The reply as a message if it calls tools, and otherwise an empty dict."""
-        from trl.chat_template_utils import parse_response
-
         parsed = parse_response(self.tool_parser, list(ids), prefix=list(after), tools=list(tools))
         return parsed if parsed.get("tool_calls") else {}

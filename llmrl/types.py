@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
+
+from llmrl.advantages import is_tied
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -40,11 +43,13 @@ class Episode:
     prompt_ids: Tokens
     completion_ids: Tokens
     action_offsets: Tokens  # where in completion_ids each action is
-    logprobs: tuple[float, ...]  # [actions], as the sampler saw them
+    logprobs: tuple[float, ...]  # [actions], as the sampler saw them; empty for given text
     messages: list[Message]  # the completion, turn by turn
     finish: Finish
     action_rewards: tuple[float, ...] | None = None  # [actions], earned along the way
     interaction: Interaction | None = None
+    temperature: float = 1.0  # at which its actions were drawn, and are scored
+    version: int | None = field(default=None, compare=False)  # of the weights that drew it, where those may change
 
     @property
     def text(self) -> str:
@@ -85,14 +90,19 @@ class Group:
     def opening(self) -> Task:
         return self.episodes[0].opening(self.task)
 
+    @property
+    def is_tied(self) -> bool:
+        rewards = [torch.nan if score.reward is None else score.reward for score in self.scores]
+        return bool(is_tied(torch.tensor(rewards, dtype=torch.float64)))
+
 
 @dataclass(frozen=True)
 class Target:
-    """What one episode is trained towards. Every tensor is [actions], on the CPU."""
+    """What one episode is trained towards. Every tensor is [actions]."""
 
     episode: Episode
-    advantages: Tensor
-    old_logprobs: Tensor | None = None  # None where a step's only update can use its own, detached
+    advantages: Tensor | float  # a number goes to every action
+    old_logprobs: Tensor | None = None  # under the weights that drew the episode
     reference_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None

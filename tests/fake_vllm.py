@@ -29,7 +29,7 @@ class FakeVllm:
         self.defaults = {"temperature": 1.0, "top_k": 0, "max_new_tokens": context, **(defaults or {})}
         self.before = self.after = lambda path, body: None
         self.sees_files = self.applies_weights = self.resets_cache = True
-        self.requests = []
+        self.requests, self.connections = [], []
         self.restart()
         self._http = _Listener(("127.0.0.1", 0), _Handler)
         self._http.fake = self
@@ -151,12 +151,19 @@ class _Listener(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def setup(self):
+        super().setup()
+        self.server.fake.connections.append(self.connection)
+
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         try:
             status, answer = 200, self.server.fake.answer(self.path.partition("?")[0], body)
         except Failure as failure:
             if not failure.args:
+                self.close_connection = True
                 return
             status, answer = failure.args[0], {"error": {"message": failure.args[1]}}
         except Exception as error:

@@ -28,7 +28,7 @@ def no_fallback(caplog):
 def test_flex_attention_matches_own_forward_pass(family, no_fallback):
     model = wide_model(family).cuda()
     network = Network.of(model, torch.float32)
-    Networks(network, None, None).choose_attention(model.device)
+    Networks(network, None, None).prepare(model.device)
     assert network.layout_class is FlexLayout
     assert max(errors(model, network)) < 1e-3
 
@@ -62,7 +62,7 @@ def test_a_model_that_waits_for_the_device_falls_back_and_samples(caplog):
 )
 def test_a_step_equals_the_cpus(monkeypatch, tmp_path, kind, options, no_fallback):
     trainer, gpu = spied_run(tmp_path / "gpu", kind, model=wide_model(), **options)
-    assert trainer.ranks.device.type == "cuda"
+    assert trainer.session.ranks.device.type == "cuda"
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     _, cpu = spied_run(tmp_path / "cpu", kind, model=wide_model(), **options)
     assert gpu.completions == cpu.completions

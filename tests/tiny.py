@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from llmrl import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer
+from llmrl import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, Session
 from llmrl.types import Episode
 
 PAD, EOS, BOS, END_OF_TURN = 0, 1, 2, 3
@@ -141,7 +141,12 @@ def flat_gradient(weights):
 
 
 def flat_weights(trainer):
-    return torch.cat([trainer.weights.whole(master.detach()).flatten() for master in trainer.weights.masters.values()])
+    return torch.cat(
+        [
+            trainer.session.weights.whole(master.detach()).flatten()
+            for master in trainer.session.weights.masters.values()
+        ]
+    )
 
 
 def low_ids(completion_ids):
@@ -154,21 +159,22 @@ TRAINERS = {"grpo": (GRPOTrainer, GRPOConfig), "ppo": (PPOTrainer, PPOConfig)}
 _ARGUMENTS = ("eval_dataset", "peft_config", "callbacks", "tools", "environment_factory")
 
 
+_SMALL = {"num_generations": 4, "max_completion_length": 12, "learning_rate": 1e-3, "precision": "fp32"}
+
+
 def make_trainer(folder, kind="grpo", *, model=None, rewards=low_ids, rows=ROWS, tokenizer=None, **options):
     trainer_class, config_class = TRAINERS[kind]
     arguments = {name: options.pop(name) for name in _ARGUMENTS if name in options}
-    defaults = {
-        "max_steps": 1,
-        "prompts_per_step": 2,
-        "num_generations": 4,
-        "max_completion_length": 12,
-        "learning_rate": 1e-3,
-        "precision": "fp32",
-        "save_steps": 0,
-    }
-    config = config_class(output_dir=folder, **(defaults | options))
+    config = config_class(
+        output_dir=folder, **(_SMALL | {"max_steps": 1, "prompts_per_step": 2, "save_steps": 0} | options)
+    )
     model = make_model() if model is None else model
     return trainer_class(model, rewards, config, rows, processing_class=tokenizer or make_tokenizer(), **arguments)
+
+
+def make_session(kind="grpo", *, model=None, tokenizer=None, **options):
+    config = TRAINERS[kind][1](**(_SMALL | options))
+    return Session(make_model() if model is None else model, config, tokenizer or make_tokenizer())
 
 
 def read_log(folder, name="metrics"):
@@ -180,21 +186,21 @@ class Spy:
 
     def __init__(self, trainer):
         self.groups, self.targets, self.gradients = [], [], []
-        estimate = trainer.estimator.targets
+        estimate = trainer.session.algorithm.targets
 
-        def record_targets(groups, beta):
-            targets, metrics = estimate(groups, beta)
+        def record_targets(groups, *others):
+            targets, metrics = estimate(groups, *others)
             self.groups.append(groups)
             self.targets.append(targets)
             return targets, metrics
 
         def record_gradient(*_):
-            masters = trainer.weights.masters.values()
-            whole = (trainer.weights.whole(torch.zeros_like(w) if w.grad is None else w.grad) for w in masters)
+            masters = trainer.session.weights.masters.values()
+            whole = (trainer.session.weights.whole(torch.zeros_like(w) if w.grad is None else w.grad) for w in masters)
             self.gradients.append(torch.cat([gradient.flatten() for gradient in whole]))
 
-        trainer.estimator.targets = record_targets
-        trainer.learner.optimizer.register_step_pre_hook(record_gradient)
+        trainer.session.algorithm.targets = record_targets
+        trainer.session.optimizer.adamw.register_step_pre_hook(record_gradient)
 
     @property
     def completions(self):

@@ -5,20 +5,23 @@ from collections.abc import Sequence
 import torch
 
 from llmrl.advantages import group_relative, is_tied, leave_one_out, returns_to_go, whiten
-from llmrl.algorithms.algorithm import Estimator, Measured, episode_ends
+from llmrl.algorithms.algorithm import Algorithm, Measure, Measured, episode_ends
 from llmrl.config import GRPOConfig
-from llmrl.trainers.trainer import Trainer
 from llmrl.types import Group, Target
 
 
-class GroupEstimator(Estimator):
+class GRPO(Algorithm):
     config: GRPOConfig
 
-    def targets(self, groups: Sequence[Group], beta: float) -> tuple[list[Target], dict[str, float]]:
-        estimate = self._whitened_returns if self.config.advantage == "returns" else self._within_groups
-        return (estimate(groups, beta) if groups else []), {}
+    @property
+    def max_resamples(self) -> int:
+        return self.config.max_resamples
 
-    def _within_groups(self, groups: Sequence[Group], beta: float) -> list[Target]:
+    def targets(self, groups: Sequence[Group], beta: float, measure: Measure) -> tuple[list[Target], dict[str, float]]:
+        estimate = self._whitened_returns if self.config.advantage == "returns" else self._within_groups
+        return (estimate(groups, beta, measure) if groups else []), {}
+
+    def _within_groups(self, groups: Sequence[Group], beta: float, measure: Measure) -> list[Target]:
         config = self.config
         rewards = torch.full((len(groups), config.num_generations), torch.nan, dtype=torch.float64)
         episodes = {}
@@ -31,7 +34,7 @@ class GroupEstimator(Estimator):
         # A tied group has no gradient unless a KL or entropy term gives it one.
         idle = is_tied(rewards) & (beta == 0 and config.entropy_coef == 0)
         needed = [place for place in episodes if not idle[place[0]]]
-        measured = dict(zip(needed, self.measure([episodes[place] for place in needed])))
+        measured = dict(zip(needed, measure([episodes[place] for place in needed], with_policy=self.needs_policy)))
         for place, each in measured.items():
             rewards[place] -= self.kl_penalty(each, beta).sum()
 
@@ -43,18 +46,11 @@ class GroupEstimator(Estimator):
             if self.is_trained(episode)
         ]
 
-    def _whitened_returns(self, groups: Sequence[Group], beta: float) -> list[Target]:
+    def _whitened_returns(self, groups: Sequence[Group], beta: float, measure: Measure) -> list[Target]:
         """REINFORCE++ (Hu 2025)."""
-        measured, rewards = self.trained_episodes(groups, beta)
+        measured, rewards = self.trained_episodes(groups, beta, measure)
         if not measured:
             return []
         lengths = [each.episode.num_actions for each in measured]
         advantages = whiten(returns_to_go(rewards, episode_ends(lengths), gamma=1.0))
         return [each.target(own) for each, own in zip(measured, advantages.split(lengths))]
-
-
-class GRPOTrainer(Trainer):
-    """Group relative policy optimisation (Shao et al. 2024). `GRPOConfig.preset` selects its relatives."""
-
-    config_class = GRPOConfig
-    estimator_class = GroupEstimator

@@ -1,16 +1,16 @@
 """PPO: a token's baseline is a critic's value of the text before it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from llmrl.advantages import gae, length_adaptive_lambda, whiten
-from llmrl.algorithms.algorithm import Estimator, episode_ends
+from llmrl.algorithms.algorithm import Algorithm, Measure, episode_ends
 from llmrl.config import PPOConfig
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.network import Network
-from llmrl.trainers.trainer import Trainer
 from llmrl.types import Group, Target
 
 _SAMPLE_TEXT = (
@@ -21,12 +21,12 @@ _SAMPLE_TEXT = (
 )
 
 
-class CriticEstimator(Estimator):
+class PPO(Algorithm):
     config: PPOConfig
 
-    def targets(self, groups: Sequence[Group], beta: float) -> tuple[list[Target], dict[str, float]]:
+    def targets(self, groups: Sequence[Group], beta: float, measure: Measure) -> tuple[list[Target], dict[str, float]]:
         config = self.config
-        measured, rewards = self.trained_episodes(groups, beta)
+        measured, rewards = self.trained_episodes(groups, beta, measure)
         if not measured:
             return [], {}
         lengths = [each.episode.num_actions for each in measured]
@@ -50,31 +50,29 @@ class CriticEstimator(Estimator):
         parts = zip(measured, advantages.split(lengths), returns.split(lengths))
         return [each.target(own_advantages, own_returns) for each, own_advantages, own_returns in parts], metrics
 
-
-class PPOTrainer(Trainer):
-    """Proximal policy optimisation (Schulman et al. 2017) with a token-level critic and GAE."""
-
-    config_class = PPOConfig
-    estimator_class = CriticEstimator
-    args: PPOConfig
-
     @property
-    def _sample_ids(self) -> list[int]:
-        return self.processing_class(_SAMPLE_TEXT, verbose=False)["input_ids"]
+    def needs_policy(self) -> bool:
+        return self.config.critic == "shared" or super().needs_policy
 
-    def _add_critic(self, policy: Network, max_length: int) -> Network | None:
-        if self.args.critic == "shared":
-            policy.add_value_head(self._sample_ids)
+    def warms_up(self, step: int) -> bool:
+        return step <= self.config.critic_warmup_steps
+
+    def learning_rates(self, policy_rate: float) -> dict[str, float]:
+        own = self.config.critic_learning_rate
+        rates = {"critic": policy_rate if own is None else own, "value_head": self.config.value_head_learning_rate}
+        return super().learning_rates(policy_rate) | rates
+
+    def add_critic(self, policy: Network, tokenizer: Any, max_length: int | None) -> Network | None:
+        sample_ids = tokenizer(_SAMPLE_TEXT, verbose=False)["input_ids"]
+        if self.config.critic == "shared":
+            policy.add_value_head(sample_ids)
             return None
-        if self.args.critic_model is not None:
-            return self._critic_from_reward_model(ModelSource(self.args.critic_model), policy, max_length)
-        critic = policy.fork("critic")
-        critic.add_value_head(self._sample_ids)
-        return critic
-
-    def _critic_from_reward_model(self, source: ModelSource, policy: Network, max_length: int) -> Network:
-        own, theirs = self.processing_class.get_vocab(), source.tokenizer().get_vocab()
-        if not own.items() <= theirs.items():
+        if self.config.critic_model is None:
+            critic = policy.fork("critic")
+            critic.add_value_head(sample_ids)
+            return critic
+        source = ModelSource(self.config.critic_model)
+        if not tokenizer.get_vocab().items() <= source.tokenizer().get_vocab().items():
             raise UsageError(f"critic_model reads the policy's token ids, but {source.name} has another vocabulary.")
         classifier = source.load_classifier(policy.dtype, policy.device)
         head = getattr(classifier, "score", None)
@@ -83,5 +81,5 @@ class PPOTrainer(Trainer):
         critic = Network.of(classifier.base_model.requires_grad_(), policy.dtype, max_length)
         if critic.batch_shape != policy.batch_shape:
             raise UsageError("critic_model and the policy must both take the packed path, or both the plain one.")
-        critic.add_value_head(self._sample_ids).imitate(head.weight[0])
+        critic.add_value_head(sample_ids).imitate(head.weight[0])
         return critic

@@ -6,6 +6,8 @@ import llmrl
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.cli.training import quiet_loading
 from llmrl.config import PPOConfig
+lazy from llmrl.reporting.display import Display
+lazy from llmrl.trainers.check import preflight
 
 _DESCRIPTION = (
     "Try one step of a run, write nothing, and exit with 1 if the run cannot learn. "
@@ -21,11 +23,9 @@ def main(argv: list[str]) -> int:
     given, config = parse("check", _DESCRIPTION, config_class_for(argv), _EXTRA, argv)
     all_rows, _ = given.pop("all_rows"), given.pop("resume_from_checkpoint")
     quiet_loading()
-    from llmrl.reporting.display import Display
-    from llmrl.trainers.check import preflight
 
     trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)
-    display, failed = Display(enabled=trainer.ranks.is_main), False
+    display, failed = Display(enabled=trainer.session.ranks.is_main), False
     for finding in preflight(trainer, all_rows=bool(all_rows)):
         display.say(f"{finding.level:5} {finding.text}", style={"warn": "yellow", "FAIL": "red"}.get(finding.level))
         failed |= finding.level == "FAIL"

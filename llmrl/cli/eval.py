@@ -6,6 +6,8 @@ from typing import Any
 
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.cli.training import quiet_loading
+lazy from llmrl.reporting.display import Display
+lazy from llmrl.trainers.standalone import evaluate_model
 
 _DESCRIPTION = (
     "Score a model on held-out prompts. Takes a run's options, and uses those for data, rewards and evaluation: "
@@ -21,8 +23,6 @@ def main(argv: list[str]) -> None:
     given, config = parse("eval", _DESCRIPTION, config_class_for(argv), _EXTRA, argv)
     output, baseline = given.pop("output"), given.pop("baseline")
     quiet_loading()
-    from llmrl.reporting.display import Display
-    from llmrl.trainers.standalone import evaluate_model
 
     display, before = Display(), None
     if baseline:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from llmrl.cli.training import quiet_loading
+lazy from llmrl.runs.export import export
 
 
 def main(argv: list[str]) -> None:
@@ -18,7 +19,6 @@ def main(argv: list[str]) -> None:
     )
     options = parser.parse_args(argv)
     quiet_loading()
-    from llmrl.runs.export import export
 
     change = export(options.source, options.destination, options.dtype)
     print(f"Wrote {options.destination}. Reloaded, its log-probabilities differ by {change:.1g} on average.")

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
+lazy from llmrl.reporting.html import write_report
+
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="llmrl report", description="Write one self-contained HTML page about runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir; several are overlaid")
     parser.add_argument("-o", "--output", type=Path, help="the page to write (default: report.html in the first run)")
     args = parser.parse_args(argv)
-
-    from llmrl.reporting.html import write_report
 
     output = args.output or args.runs[0] / "report.html"
     write_report(args.runs, output)

@@ -2,6 +2,8 @@
 
 import sys
 
+lazy import transformers
+
 import llmrl
 from llmrl.cli.arguments import parse
 from llmrl.config import TrainingConfig
@@ -11,8 +13,6 @@ from llmrl.runs.folder import RunFolder
 def quiet_loading() -> None:
     """transformers' bars would fill a log file with carriage returns."""
     if not sys.stderr.isatty():
-        import transformers
-
         transformers.logging.disable_progress_bar()
 
 

@@ -1,6 +1,6 @@
 """The options that both trainers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from llmrl.config.options import Checked, option
@@ -174,6 +174,11 @@ class TrainingConfig(metaclass=Checked):
             ),
             ("" in (self.stop_strings or ()), "stop_strings holds an empty string, which would end every reply."),
         ]
+
+    def select[T](self, kind: type[T], **given: Any) -> T:
+        """The dataclass `kind`, with the options that it names. So each part sees only those that it reads."""
+        names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)} | given)
 
     @property
     def updates_per_step(self) -> int:

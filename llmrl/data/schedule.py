@@ -1,12 +1,13 @@
 """Which rows a run trains on and holds out, and in what order. One integer, the cursor, is the whole position."""
 
+import copy
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, count, islice
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import batched, chain, count, islice
 from typing import Any
 
 import datasets
@@ -45,12 +46,6 @@ class Survey:
     @property
     def skipped(self) -> int:
         return self.rows - len(self.lengths)
-
-
-def _chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
-    remaining = iter(rows)
-    while chunk := list(islice(remaining, _READ_AT_ONCE)):
-        yield chunk
 
 
 def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task]:
@@ -96,13 +91,19 @@ class Schedule:
         self._held_out_prompts = {task.prompt_ids for task in self.held_out if prompts_are_tasks}
         self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
 
+    def within(self, context: int | None) -> Schedule:
+        """The same rows for a model whose usable context turned out to be this."""
+        narrowed = copy.copy(self)
+        narrowed.reader = replace(self.reader, context=context)
+        return narrowed
+
     def survey(self, *, every_row: bool = False) -> Survey:
         """Checks the first rows, or all of them."""
         limit = None if every_row else CHECKED_ROWS
         lengths: list[int] = []
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
-        start: list[NumberedRow] = []
-        for chunk in _chunks(islice(enumerate(self._dataset, 1), limit)):
+        start: tuple[NumberedRow, ...] = ()
+        for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE, strict=False):
             lengths += [len(task.prompt_ids) for task in self.reader.read(chunk)]
             fingerprint.update(digest(chunk).encode())
             seen, start = seen + len(chunk), start or chunk[:20]

@@ -57,6 +57,13 @@ class TaskReader:
         ]
         return [task for task in tasks if self._fits(task)]
 
+    def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
+        """Each is a prompt, or a row that holds one."""
+        if isinstance(prompts, str | Mapping) or any(map(_is_message, listed := list(prompts))):
+            raise UsageError("prompts is a list of texts, chats or rows. Put a single one in brackets.")
+        rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
+        return self.read(list(enumerate(rows, 1)))
+
     def _render(self, number: int, row: Mapping[str, Any]) -> tuple[Prompt, str, Sequence[Any]]:
         try:
             if not isinstance(row, Mapping):

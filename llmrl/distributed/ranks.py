@@ -1,19 +1,18 @@
 """The processes of a run, as `accelerate launch` or torchrun started them."""
 
 import atexit
+import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from llmrl.errors import RunError, UsageError
 from llmrl.models.hardware import default_device
-
-T = TypeVar("T")
 
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -68,15 +67,15 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part."""
         return items[self.rank :: self.size]
 
-    def merge(self, shares: Sequence[Sequence[T]]) -> list[T]:
+    def merge[T](self, shares: Sequence[Sequence[T]]) -> list[T]:
         """The inverse of `share`, given every rank's."""
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def gather[T](self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it fails on any rank, it fails on all, with the first error."""
         if self.size == 1:
             return [work()]
@@ -93,7 +92,16 @@ class Ranks:
                 raise (UsageError if is_usage else RunError)(f"On rank {rank}: {message}") from failure
         return [result for result, _, _ in outcomes]
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 while the others wait, and gives its result to all."""
         results: list[Any] = self.gather(lambda: work() if self.is_main else None)
         return results[0]
+
+    def require_equal[T](self, what: str, value: T, equal: Callable[[T, T], bool] = operator.eq) -> None:
+        """`value` stands for the arguments of a call whose work the ranks share out."""
+        first, *others = self.gather(lambda: value)
+        if not all(equal(first, other) for other in others):
+            raise UsageError(
+                f"The ranks gave different {what}. Give all of them on every rank, since llmrl shares the work out "
+                "itself. session.ranks.on_main(function) gives every rank the result from rank 0."
+            )

@@ -1,8 +1,9 @@
 """Where the trained fp32 weights live when each rank holds all of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.engines.protocol import Engine
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Networks
 
@@ -22,14 +22,11 @@ def _accumulate(master: nn.Parameter, working: Tensor) -> None:
 
 
 class ReplicatedWeights:
-    """Networks compute with bf16 copies, whose gradients add up in fp32 masters. The policy's are the user's own.
-
-    `masters` is keyed as "policy.model.…", "policy.value_head.…", "critic.model.…" and "critic.value_head.…".
-    """
+    """Networks compute with bf16 copies, whose gradients add up in fp32 masters. The policy's are the user's own."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
         self._ranks = ranks
-        self.version = 0  # changes whenever the weights may have
+        self.version = 0
         own = {f"policy.model.{name}": weight for name, weight in without_wrapper(model).named_parameters()}
         self.masters: dict[str, nn.Parameter] = {}
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
@@ -44,45 +41,42 @@ class ReplicatedWeights:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Brings the networks up to date after an optimizer step."""
         self.version += 1
         for working, master in self._copies:
             working.copy_(master)
 
-    def sum_gradients(self, weights: Sequence[nn.Parameter]) -> None:
+    def sum_gradients(self) -> None:
         if self._ranks.size == 1:
             return
+        masters = list(self.masters.values())
+        has_gradient = zip(*self._ranks.gather(lambda: [master.grad is not None for master in masters]))
         pending: list[Any] = []
-        for weight in weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            pending.append(dist.all_reduce(weight.grad, async_op=True))
+        for master in compress(masters, map(any, has_gradient)):
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+            pending.append(dist.all_reduce(master.grad, async_op=True))
         for reduction in pending:
             reduction.wait()
 
+    def drop_gradients(self) -> None:
+        # A working copy still has one if adding it to its master failed.
+        for weight in (*self.masters.values(), *(working for working, _ in self._copies)):
+            weight.grad = None
+
     def restore_model(self) -> None:
-        """Leaves the current weights in the user's model."""
+        """They never left it."""
 
     @contextmanager
     def in_model(self, *, changed: bool = False) -> Iterator[None]:
-        """Within the block, the user's model holds the current weights. With `changed`, it then hands them back."""
         yield
         if changed:
             self.refresh()
 
-    @contextmanager
-    def for_sampling(self, engine: Engine) -> Iterator[None]:
-        """Within the block, the engine can read the whole policy."""
-        try:
-            yield
-        finally:
-            if engine.is_local:
-                engine.sync_weights()  # drops its reordered copies, so that the update can use their memory
+    def in_engine(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """A master, or optimizer state shaped like one, in full."""
         return tensor
 
     def part(self, tensor: Tensor, master: nn.Parameter) -> Tensor:
-        """The inverse of `whole`."""
         return tensor.to(master.device)

@@ -1,6 +1,6 @@
 """Where the weights live under FSDP2: each rank holds a slice of the policy, the reference and the critic."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.distributed.replicated import ReplicatedWeights
-from llmrl.engines.protocol import Engine
 from llmrl.errors import UsageError
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network, Networks
@@ -40,7 +38,7 @@ def _replace_weights(network: Network, sources: Mapping[str, nn.Parameter]) -> N
             setattr(module, name, replacements[id(weight)])
 
 
-class ShardedWeights(ReplicatedWeights):
+class ShardedWeights:
     """While training runs, the user's model is a shell. A rollout gathers the policy, and then lets it go."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
@@ -93,8 +91,12 @@ class ShardedWeights(ReplicatedWeights):
             _empty(weight)
         self._model_is_whole = False
 
-    def sum_gradients(self, weights: Sequence[nn.Parameter]) -> None:
+    def sum_gradients(self) -> None:
         """FSDP has done that during the backward pass."""
+
+    def drop_gradients(self) -> None:
+        for master in self.masters.values():
+            master.grad = None
 
     @torch.no_grad()
     def restore_model(self) -> None:
@@ -119,9 +121,9 @@ class ShardedWeights(ReplicatedWeights):
             self._release_model()
 
     @contextmanager
-    def for_sampling(self, engine: Engine) -> Iterator[None]:
+    def in_engine(self) -> Iterator[None]:
         self._reshard()
-        shells = {name: weight.data for name, weight in self._engine_view.items()} if engine.is_local else {}
+        shells = {name: weight.data for name, weight in self._engine_view.items()}
         with torch.no_grad():
             for name in shells:
                 self._engine_view[name].data = self.whole(self._policy[name].to(self._dtypes[name]))
@@ -130,13 +132,11 @@ class ShardedWeights(ReplicatedWeights):
         finally:
             for name, shell in shells.items():
                 self._engine_view[name].data = shell
-            if engine.is_local:
-                engine.sync_weights()
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def part(self, tensor: Tensor, master: nn.Parameter) -> Tensor:
         if not isinstance(master, DTensor):
-            return super().part(tensor, master)
+            return tensor.to(master.device)
         return distribute_tensor(tensor.to(self._ranks.device), self._mesh, master.placements, src_data_rank=None)

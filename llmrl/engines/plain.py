@@ -15,7 +15,7 @@ from llmrl.models.probe import agree, probe_tokens
 
 
 class PlainEngine:
-    is_local = True
+    is_local = reports_tempered = True
 
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self.model = view.model
@@ -26,7 +26,10 @@ class PlainEngine:
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
         self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
 
-    def sync_weights(self) -> None:
+    def load_weights(self) -> None:
+        self.free_memory()  # Its reordered copies are made again when they are next used.
+
+    def free_memory(self) -> None:
         for layer in self._reordered:
             layer.forget()
 

@@ -65,8 +65,12 @@ class Rollout(Protocol):
 
 class Engine(Protocol):
     is_local: bool  # whether it reads the policy's weights from this process
+    reports_tempered: bool  # whether its log-probabilities are after the temperature
 
     def start(self, sampling: Sampling) -> Rollout: ...
 
-    def sync_weights(self) -> None:
+    def load_weights(self) -> None:
         """The policy has changed."""
+
+    def free_memory(self) -> None:
+        """Drops whatever it keeps between rollouts, so that the update can use that memory."""

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
+
+lazy from transformers.utils import get_json_schema
 
 from llmrl.calls import declared_arguments, settled, time_limit
 from llmrl.envs.feedback import Feedback
@@ -17,9 +19,8 @@ from llmrl.types import Message
 
 logger = logging.getLogger("llmrl")
 
-T = TypeVar("T")
 # A procedure that yields each call that it is waiting for, and goes on once that is done or overdue.
-Waiting = Generator[Pending, Any, T]
+type Waiting[T] = Generator[Pending, Any, T]
 
 HOOKS = ("reset", "on_reply", "get_reward", "close")
 
@@ -31,8 +32,6 @@ def _tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils import get_json_schema
-
     try:
         return get_json_schema(tool)
     except Exception as error:

@@ -1,16 +1,16 @@
 """Held-out results, with honest intervals. Prompts, not completions, are the independent units."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean
 from typing import Any
 
-from scipy.special import stdtrit
-
+from llmrl.config import TrainingConfig
+from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
 from llmrl.rollout.collector import Collector
+from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Group, Score, Task
@@ -19,23 +19,23 @@ OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
 _PROMPTS_AT_ONCE = 512
 
 
-def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The unbiased estimate of the chance that one of k samples is correct (Chen et al. 2021)."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+@dataclass(frozen=True)
+class EvaluationSettings:
+    rollout: RolloutSettings
+    seed: int
+    pass_threshold: float
 
-
-def mean_interval(values: Sequence[float], *, proportion: bool = False) -> tuple[float, float | None, float | None]:
-    """The mean and its 95% interval: Wilson's for a proportion, which holds near 0 and 1, and otherwise Student's."""
-    count, mean = len(values), fmean(values)
-    if proportion:
-        z = NormalDist().inv_cdf(0.975)
-        centre = (mean + z**2 / (2 * count)) / (1 + z**2 / count)
-        radius = z * math.sqrt(mean * (1 - mean) / count + (z / (2 * count)) ** 2) / (1 + z**2 / count)
-        return mean, max(centre - radius, 0.0), min(centre + radius, 1.0)
-    if count < 2:
-        return mean, None, None
-    radius = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
-    return mean, mean - radius, mean + radius
+    @classmethod
+    def of(cls, config: TrainingConfig) -> EvaluationSettings:
+        rollout = config.select(
+            RolloutSettings,
+            num_generations=config.num_generations_eval,
+            max_completion_length=config.eval_max_completion_length or config.max_completion_length,
+            temperature=config.eval_temperature,
+            top_k=config.eval_top_k,
+            top_p=config.eval_top_p,
+        )
+        return config.select(cls, rollout=rollout)
 
 
 def _estimate(name: str, values: Sequence[float], *, bounded: bool = True) -> dict[str, float | None]:
@@ -52,18 +52,18 @@ class Evaluation:
     pass_threshold: float
 
     @classmethod
-    def run(cls, collector: Collector, tasks: Sequence[Task]) -> Evaluation:
+    def run(cls, collector: Collector, tasks: Sequence[Task], settings: EvaluationSettings) -> Evaluation:
         """The seeds are the same at every step, so that before and after differ by the model alone."""
         groups: list[Group] = []
         logs = []
         size = _PROMPTS_AT_ONCE * collector.ranks.size
         for start in range(0, len(tasks), size):
-            seed = derive_seed(collector.config.seed, "evaluation", start)
-            more, logged = collector.collect(tasks[start : start + size], seed, Stopwatch(), evaluating=True)
+            seed = derive_seed(settings.seed, "evaluation", start)
+            more, logged = collector.collect(tasks[start : start + size], seed, settings.rollout, Stopwatch())
             groups += more
             logs.append(logged)
         means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}
-        return cls(groups, means, collector.config.pass_threshold)
+        return cls(groups, means, settings.pass_threshold)
 
     @property
     def prompt_rewards(self) -> list[float | None]:

@@ -1,24 +1,28 @@
-"""Forward passes over episodes: split by the token budget, and shared out among ranks."""
+"""Forward passes over episodes: split into micro-batches by the token budget, and shared out among ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.models.hardware import working_memory
 from llmrl.models.network import Network, Outputs
 from llmrl.packing import Packer
 from llmrl.types import Batch, Episode
 
-T = TypeVar("T")
-
 # On a CPU, larger passes are no faster for each token. They pay only by repeating a long prefix less often.
 _CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1280, 8
 _GPU_TOKENS = 32768
+
+
+class MicroBatch(NamedTuple):
+    indices: list[int]  # of its episodes
+    batch: Batch
+    temperature: float
+    counts: bool  # Sharded ranks must run in step, so one with nothing to do runs an episode that does not count.
 
 
 def _activation_bytes(network: Network, checkpointing: bool) -> int:
@@ -33,62 +37,67 @@ def _activation_bytes(network: Network, checkpointing: bool) -> int:
 
 
 class Passes:
-    def __init__(self, policy: Network, config: TrainingConfig, ranks: Ranks) -> None:
-        self._policy, self._config, self._ranks = policy, config, ranks
-        self._ceiling = config.max_tokens_per_batch or _GPU_TOKENS
+    """Every rank must make the same calls, with the same episodes."""
 
-    def packer(self, episodes: Sequence[Episode]) -> Packer:
-        budget, device = self._ceiling, self._policy.device
-        if self._config.max_tokens_per_batch is None:
-            fits = working_memory(device) // _activation_bytes(self._policy, self._config.gradient_checkpointing)
-            budget = min(budget, *self._ranks.gather(lambda: fits))
-            if device.type == "cpu":
-                # Long prompts count for more, since they cost more to repeat.
-                lengths = [len(episode.prompt_ids) for episode in episodes]
-                typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
-                budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
-        return Packer(self._policy.batch_shape, max(budget, 1))
+    def __init__(self, policy: Network, ranks: Ranks, max_tokens: int | None, *, checkpointing: bool) -> None:
+        self._policy, self._ranks = policy, ranks
+        self._token_bytes = _activation_bytes(policy, checkpointing)
+        self._is_fixed, self._ceiling = max_tokens is not None, max_tokens or _GPU_TOKENS
 
-    def split(self, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Batch, bool]]:
-        """This rank's micro-batches: which episodes, packed, and whether they count.
+    def run[T](self, episodes: Sequence[Episode], work: Callable[[Iterator[MicroBatch]], T]) -> list[T]:
+        """Every rank's result of `work` on its own micro-batches.
 
-        Sharded ranks must run in step, so one with nothing to do runs an episode that does not count.
+        Each time that memory runs out, `work` runs again on smaller ones, which changes only rounding.
         """
-        packer = self.packer(episodes)
-        for part in self._ranks.share(packer.split(episodes, self._ranks.size)):
-            if part or self._ranks.shards:
-                yield part or [0], packer.pack([episodes[index] for index in part or [0]]), bool(part)
-
-    def within_memory(self, work: Callable[[], T], episodes: Sequence[Episode]) -> T:
-        """Runs `work` again with half the budget each time that memory runs out, which changes only rounding."""
         while True:
-            budget = self.packer(episodes).max_tokens
+            budget = self._agree_on_budget(episodes)
             try:
-                return work()
+                result = work(self._micro_batches(episodes, budget))
+                break
             except torch.OutOfMemoryError:
                 longest = max(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
                 if self._ranks.size > 1 or budget <= longest:
                     raise
             self._ceiling = budget // 2
             torch.cuda.empty_cache()
+        return self._ranks.gather(lambda: result)
+
+    def _agree_on_budget(self, episodes: Sequence[Episode]) -> int:
+        if self._is_fixed:
+            return self._ceiling
+        device = self._policy.device
+        budget = min(self._ceiling, *self._ranks.gather(lambda: working_memory(device) // self._token_bytes))
+        if device.type == "cpu":
+            # Long prompts count for more, since they cost more to repeat.
+            lengths = [len(episode.prompt_ids) for episode in episodes]
+            typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
+            budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
+        return max(budget, 1)
+
+    def _micro_batches(self, episodes: Sequence[Episode], budget: int) -> Iterator[MicroBatch]:
+        packer = Packer(self._policy.batch_shape, budget)
+        for temperature in dict.fromkeys(episode.temperature for episode in episodes):
+            alike = [index for index, episode in enumerate(episodes) if episode.temperature == temperature]
+            for part in self._ranks.share(packer.split([episodes[index] for index in alike], self._ranks.size)):
+                if part or self._ranks.shards:
+                    indices = [alike[place] for place in part or [0]]
+                    batch = packer.pack([episodes[index] for index in indices])
+                    yield MicroBatch(indices, batch, temperature, bool(part))
 
     @torch.no_grad()
     def measure(self, network: Network, episodes: Sequence[Episode]) -> list[Outputs]:
         """Each episode's log-probabilities and values under `network`, on every rank."""
-        if not episodes:
-            return []
 
-        def measure_share() -> dict[int, Outputs]:
-            results = {}
-            for part, batch, counts in self.split(episodes):
-                outputs = network(batch, temperature=self._config.temperature)
-                lengths = [episodes[index].num_actions for index in part]
+        def measure_share(micro_batches: Iterator[MicroBatch]) -> dict[int, Outputs]:
+            results: dict[int, Outputs] = {}
+            for indices, batch, temperature, counts in micro_batches:
+                outputs = network(batch, temperature=temperature)
+                lengths = [episodes[index].num_actions for index in indices]
                 logprobs, values = (_by_episode(head, lengths) for head in (outputs.logprobs, outputs.values))
-                results.update({index: Outputs(p, None, v) for index, p, v in zip(part, logprobs, values) if counts})
+                results |= {index: Outputs(p, None, v) for index, p, v in zip(indices, logprobs, values) if counts}
             return results
 
-        share = self.within_memory(measure_share, episodes)
-        results = {index: outputs for each in self._ranks.gather(lambda: share) for index, outputs in each.items()}
+        results = {**share for share in self.run(episodes, measure_share)} if episodes else {}
         return [results[index] for index in range(len(episodes))]
 
 

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from llmrl.config.training import Precision
+from llmrl.models.internals import cpu_has_bf16
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -27,7 +28,7 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmrl.models.fast.swapping import is_patched
+from llmrl.models.internals import is_patched
 
 _CHUNK_LOGITS = 5 * 2**24
 _GPU_CHUNK_FACTOR = 3

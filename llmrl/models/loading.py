@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.utils import find_adapter_config_file
+lazy from peft import PeftModel, load_peft_weights
 
 from llmrl.errors import UsageError
 
@@ -45,6 +46,8 @@ class ModelSource:
     """A model that may not be loaded yet. Its config and tokenizer come first, so that mistakes show early."""
 
     def __init__(self, model: Any, init_kwargs: Mapping[str, Any] | None = None) -> None:
+        if model is None:
+            raise UsageError("No model was given. Set model to a hub name or a folder.")
         self._kwargs = dict(init_kwargs or {})
         self._hub_kwargs = {key: self._kwargs[key] for key in _HUB_KEYS if key in self._kwargs}
         self._loaded = model if isinstance(model, torch.nn.Module) else None
@@ -118,13 +121,9 @@ class ModelSource:
         return transformers.AutoModelForCausalLM if made_on_text_model else own
 
     def _adapter_weights(self) -> dict[str, torch.Tensor]:
-        from peft import load_peft_weights
-
         return load_peft_weights(self.name, device="cpu") if self._base else {}
 
     def _with_adapter(self, model: Any) -> Any:
-        from peft import PeftModel
-
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             try:

@@ -21,6 +21,7 @@ from llmrl.models.fast.lora import drop_idle_loras, use_lean_loras
 from llmrl.models.fast.mlp import use_lean_mlps
 from llmrl.models.fast.norms import use_lean_norms
 from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
+from llmrl.models.internals import layer_class_names, stays_in_fp32
 from llmrl.models.probe import Traits, adopt
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
 from llmrl.models.trunk import hidden_states
@@ -59,11 +60,10 @@ class Network(nn.Module):
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, max_length: int | None = None) -> Network:
         """Computes in `dtype`. Weights that already have it are the model's own."""
-        kept = set(model._keep_in_fp32_modules_strict or ())
 
         def cast(name: str, weight: nn.Parameter) -> nn.Parameter:
             is_numbers = weight.is_floating_point() and not is_quantized(weight)
-            if weight.dtype == dtype or not is_numbers or kept.intersection(name.split(".")):
+            if weight.dtype == dtype or not is_numbers or stays_in_fp32(model, name):
                 return weight
             return nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
 
@@ -91,7 +91,7 @@ class Network(nn.Module):
 
     @property
     def layers(self) -> list[nn.Module]:
-        names = self.model._no_split_modules or ()
+        names = layer_class_names(self.model)
         return [
             module
             for module in self.model.modules()
@@ -167,8 +167,16 @@ class Networks:
     def trained(self) -> dict[str, Network]:
         return {"policy": self.policy, **({"critic": self.critic} if self.critic else {})}
 
-    def choose_attention(self, device: torch.device) -> None:
+    @property
+    def valued(self) -> Network | None:
+        """The one with the value head."""
+        return next((network for network in self.trained.values() if network.value_head is not None), None)
+
+    def prepare(self, device: torch.device, *, checkpointing: bool = False) -> None:
         """Gives every network the fastest attention that is right on `device`, where they will run."""
+        if checkpointing or any(getattr(layer, "gradient_checkpointing", False) for layer in self.policy.layers):
+            for network in self.trained.values():
+                network.checkpoint_layers()
         networks = [network for network in (self.policy, self.reference, self.critic) if network]
         kinds = {kind for network in networks for kind in network.traits.attention.values()}
         layout_class = choose_layout(kinds, self.policy.dtype, device)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from llmrl.errors import UsageError
 from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
 from llmrl.models.attention.tree import TreeLayout
+from llmrl.models.internals import attention_implementation
 from llmrl.models.trunk import hidden_states
 from llmrl.types import Tree
 
@@ -69,7 +70,7 @@ def adopt(model: Any, max_length: int | None) -> Traits:
     """
     config = model.config.get_text_config()
     # SDPA silently drops the soft-capping of attention scores.
-    own = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
+    own = "eager" if getattr(config, "attn_logit_softcapping", None) else attention_implementation(model)
     model.set_attn_implementation(own)
     scale, cap = _logit_transform(model) if model.get_output_embeddings() is not None else (1.0, None)
 

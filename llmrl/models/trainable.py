@@ -1,49 +1,56 @@
 """Makes the user's model ready to train."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+lazy from peft import LoraConfig, get_peft_model
 
-from llmrl.config import TrainingConfig
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
 from llmrl.seeds import seeded_globals
 
 
-def wants_adapter(source: ModelSource, config: TrainingConfig, peft_config: Any) -> bool:
+@dataclass(frozen=True)
+class AdapterSettings:
+    use_peft: bool
+    lora_r: int
+    lora_alpha: int
+    lora_target_modules: str | list[str]
+
+
+def adapter_to_add(source: ModelSource, peft_config: Any, settings: AdapterSettings) -> Any:
+    """A peft config, or None where the model has an adapter already or is to be trained without one."""
     if source.has_adapter and peft_config is not None:
         raise UsageError("The model already has an adapter. Leave out peft_config to train it, or merge it first.")
-    return source.has_adapter or config.use_peft or peft_config is not None
+    if peft_config is not None or source.has_adapter or not settings.use_peft:
+        return peft_config
+    return LoraConfig(
+        r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        target_modules=settings.lora_target_modules,
+        task_type="CAUSAL_LM",
+    )
 
 
-def default_learning_rate(source: ModelSource, adapter: bool) -> float:
+def default_learning_rate(model: Any) -> float:
     """Adam moves each weight by about the rate, so a wider layer's output moves further at the same one."""
-    width = source.config.get_text_config().hidden_size
-    return float(f"{1e-5 * min(1, 768 / width) * (20 if adapter else 1):.2g}")
+    width = model.config.get_text_config().hidden_size
+    return float(f"{1e-5 * min(1, 768 / width) * (20 if hasattr(model, 'peft_config') else 1):.2g}")
 
 
-def load_trainable(
-    source: ModelSource, config: TrainingConfig, peft_config: Any, dtype: torch.dtype, device: torch.device
-) -> Any:
+def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Any:
     """The model with its trainable weights in fp32, where small updates do not round away."""
-    adapter = wants_adapter(source, config, peft_config)
+    adapter = source.has_adapter or new_adapter is not None
     model = source.load(dtype if adapter else torch.float32, device)
     if not adapter and quantized_layers(model):
         raise UsageError("Quantized weights cannot be trained. Set use_peft to train an adapter on them.")
     keep_trainable(model)
-    if adapter and not source.has_adapter:
-        from peft import LoraConfig, get_peft_model
-
-        lora = peft_config or LoraConfig(
-            r=config.lora_r,
-            lora_alpha=config.lora_alpha,
-            target_modules=config.lora_target_modules,
-            task_type="CAUSAL_LM",
-        )
+    if new_adapter is not None:
         try:
-            with seeded_globals(config.seed):
-                model = get_peft_model(model, lora)
+            with seeded_globals(seed):
+                model = get_peft_model(model, new_adapter)
         except ValueError as error:
             raise UsageError(f"Cannot add the adapter: {error}") from error
 

@@ -4,7 +4,10 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llmrl.errors import RunError
+
 _PATIENCE = 3
+_MAX_UNSCORED_STEPS = 5
 _COLLAPSED_ENTROPY_SHARE = 0.05
 _RUNAWAY_KL = 1.0
 
@@ -31,16 +34,23 @@ class Diagnosis:
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_PATIENCE)
         self._first_entropy: float | None = None
         self._said: set[str] = set()
+        self._unscored_steps, self._error = 0, ""
 
     def observe(self, metrics: Mapping[str, Any], sample: str, error: str | None = None) -> list[str]:
         """Warnings that this step brings. Each kind is given once."""
         self._recent.append(metrics)
+        self._unscored_steps = self._unscored_steps + 1 if metrics["reward"] is None else 0
+        self._error = error or "every reward returned None"
         self._first_entropy = self._first_entropy or metrics["entropy"]
         symptoms = self._symptoms() | {"error": error is not None}
         new = [kind for kind, present in symptoms.items() if present and kind not in self._said]
         self._said.update(new)
         facts = {**metrics, "patience": _PATIENCE, "sample": sample[:300], "first_entropy": self._first_entropy}
         return [_WARNINGS[kind].format_map(facts | {"error": error}) for kind in new]
+
+    def raise_if_hopeless(self) -> None:
+        if self._unscored_steps >= _MAX_UNSCORED_STEPS:
+            raise RunError(f"No completion has been scored for {_MAX_UNSCORED_STEPS} steps: {self._error}.")
 
     def _symptoms(self) -> dict[str, bool]:
         def lasting(holds: Callable[[Mapping[str, Any]], bool]) -> bool:

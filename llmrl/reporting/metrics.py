@@ -1,18 +1,16 @@
 """Summaries of a step's groups."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any, get_args
 
-from llmrl.types import Episode, Finish, Group
+import torch
+
+from llmrl.types import Episode, Finish, Group, Target
 
 
 def scored(values: Iterable[float | None]) -> list[float]:
     return [value for value in values if value is not None]
-
-
-def is_tied(group: Group) -> bool:
-    return len(set(scored(score.reward for score in group.scores))) < 2
 
 
 def reward_terms(groups: Sequence[Group]) -> dict[str, float]:
@@ -31,7 +29,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
         "reward_std": stdev(rewards) if len(rewards) > 1 else None,
         **reward_terms(groups),
         "rewards/unscored": len(episodes) - len(rewards),
-        "frac_reward_zero_std": fmean(map(is_tied, groups)),
+        "frac_reward_zero_std": fmean(group.is_tied for group in groups),
         # The mean surprise of sampled tokens estimates entropy without bias, and covers groups that are not trained on.
         "entropy": -sum(sum(episode.logprobs) for episode in episodes) / max(sum(lengths), 1),
         "completions/mean_length": fmean(lengths),
@@ -59,8 +57,9 @@ def interaction_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def group_record(group: Group, advantages: Mapping[int, float]) -> dict[str, Any]:
-    """A group as completions.jsonl holds it. `advantages` is keyed by each episode's id()."""
+def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
+    """A group as completions.jsonl holds it."""
+    advantages = {id(target.episode): float(torch.as_tensor(target.advantages).mean()) for target in targets}
     completions = [
         {
             "turns": episode.messages,

@@ -10,13 +10,20 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from llmrl.errors import UsageError
 
 
+def _names(report_to: str | Sequence[str]) -> list[str]:
+    return [name for name in ([report_to] if isinstance(report_to, str) else report_to) if name != "none"]
+
+
+def require_installed(report_to: str | Sequence[str]) -> None:
+    for name in _names(report_to):
+        if importlib.util.find_spec(name) is None:
+            raise UsageError(f"report_to names {name}, which is not installed. Run `pip install {name}`.")
+
+
 class Trackers:
     def __init__(self, report_to: str | Sequence[str]) -> None:
-        self._names = [name for name in ([report_to] if isinstance(report_to, str) else report_to) if name != "none"]
+        self._names = _names(report_to)
         self._open: list[Any] = []
-        for name in self._names:
-            if importlib.util.find_spec(name) is None:
-                raise UsageError(f"report_to names {name}, which is not installed. Run `pip install {name}`.")
 
     def start(self, folder: Path, config: Mapping[str, Any]) -> None:
         for name in self._names:

@@ -4,17 +4,41 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.engines.protocol import Engine, Request, Rollout, Sampling
 from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
+from llmrl.errors import UsageError
 from llmrl.rollout.episodes import Limits, Play
 from llmrl.types import Episode, Task
 
 # Calls this quick are waited for, so that their episodes rejoin the batch together and runs repeat exactly.
 _QUICK_CALL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    num_generations: int
+    max_completion_length: int
+    temperature: float  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    stop_strings: Sequence[str] | None = None
+    max_turns: int = 1
+    max_turn_length: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop_strings, str):
+            raise UsageError("stop_strings is a list. Put a single one in brackets.")
+        counts_hold = min(self.num_generations, self.max_completion_length) >= 1
+        if not (counts_hold and self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+            raise UsageError(
+                "num_generations and max_completion_length must be at least 1, temperature and top_k at least 0, "
+                "and top_p in (0, 1]."
+            )
 
 
 class _Driver:
@@ -63,33 +87,30 @@ class _Driver:
 
 
 class Sampler:
-    def __init__(self, engine: Engine, chat: ChatFormat, stop_ids: frozenset[int], context: int | None) -> None:
-        self.engine, self._chat, self._stop_ids, self._context = engine, chat, stop_ids, context
+    def __init__(self, engine: Engine, chat: ChatFormat, model: Any, context: int | None) -> None:
+        self.engine, self._chat, self.stop_ids, self._context = engine, chat, chat.stop_ids(model), context
 
     def sample(
         self,
         tasks: Sequence[Task],
         seeds: Sequence[int],
-        *,
-        num_generations: int,
-        max_completion_length: int,
-        temperature: float,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        stop_strings: Sequence[str] | None = None,
+        settings: RolloutSettings,
         scenes: Sequence[Scene] | None = None,
-        max_turns: int = 1,
-        max_turn_length: int | None = None,
     ) -> list[list[Episode]]:
         """A group of episodes for each task, drawn with that task's seed. `scenes` has one for each episode."""
-        decode = self._chat.tokenizer.decode
-        sampling = Sampling(temperature, top_k, top_p, self._stop_ids, tuple(stop_strings or ()), decode)
-        limits = Limits(max_completion_length, max_turn_length, max_turns, self._context)
+        size, stop_strings, decode = settings.num_generations, settings.stop_strings or (), self._chat.tokenizer.decode
+        sampling = Sampling(
+            settings.temperature, settings.top_k, settings.top_p, self.stop_ids, tuple(stop_strings), decode
+        )
+        limits = Limits(settings.max_completion_length, settings.max_turn_length, settings.max_turns, self._context)
         plays = []
-        for key in range(len(tasks) * num_generations):
-            group, sample = divmod(key, num_generations)
-            play = Play(key, tasks[group], self._chat, self._stop_ids, limits)
+        for key in range(len(tasks) * size):
+            group, sample = divmod(key, size)
+            play = Play(key, tasks[group], self._chat, self.stop_ids, limits)
             plays.append(play.run(seeds[group], sample, scenes[key] if scenes else None))
         with closing(self.engine.start(sampling)) as rollout:
-            episodes = _Driver(rollout, plays).run()
-        return [episodes[start : start + num_generations] for start in range(0, len(episodes), num_generations)]
+            # Greedy tokens are scored at temperature 1.
+            episodes = [
+                replace(each, temperature=settings.temperature or 1.0) for each in _Driver(rollout, plays).run()
+            ]
+        return [episodes[start : start + size] for start in range(0, len(episodes), size)]

@@ -5,7 +5,8 @@ Everything is safetensors or JSON, so loading runs no code. Tensors are whole, w
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+lazy from peft import set_peft_model_state_dict
 
 from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
-from llmrl.distributed.replicated import ReplicatedWeights
+from llmrl.distributed.weights import Weights
 from llmrl.errors import UsageError
+from llmrl.learner.optimizer import Optimizer
 from llmrl.models.loading import save_pretrained
+from llmrl.models.network import Networks
 from llmrl.runs.folder import whole_or_nothing
 
 FORMAT_VERSION = 1
@@ -51,23 +55,19 @@ class Store:
     """Writes and reads one trainer's models and checkpoints. Every rank must make the same calls."""
 
     def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        weights: ReplicatedWeights,
-        optimizer: torch.optim.Optimizer,
-        config: TrainingConfig,
-        identity: Mapping[str, str],
-        ranks: Ranks,
-        buffers: Mapping[str, Tensor],
+        self, model: Any, tokenizer: Any, networks: Networks, weights: Weights, optimizer: Optimizer, ranks: Ranks
     ) -> None:
-        """`identity` holds fingerprints of the inputs that a resumed run must share; `buffers` are the value head's."""
         self._model, self._tokenizer, self._weights, self._optimizer = model, tokenizer, weights, optimizer
-        self._config, self._identity, self._ranks = config, dict(identity), ranks
+        self._ranks = ranks
+        buffers = torch.nn.ModuleDict(networks.trained).named_buffers()
         self._critic: dict[str, Any] = {
-            name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")
+            **{name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")},
+            **{name: buffer for name, buffer in buffers if ".value_head." in name},
         }
-        self._critic |= buffers
+
+    @property
+    def updates_begun(self) -> int:
+        return self._optimizer.updates_begun
 
     def _whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         gathered = ((name, self._weights.whole(tensor.detach())) for name, tensor in tensors.items())
@@ -97,22 +97,15 @@ class Store:
         with self._weights.in_model():
             self._ranks.on_main(write)
 
-    def save_checkpoint(self, path: Path, position: Position) -> None:
+    def save_checkpoint(self, path: Path, state: Mapping[str, Any]) -> None:
         critic = self._whole(self._critic)
         moments = self._whole(
             {
                 f"{name}/{kind}": tensor
                 for name, master in self._weights.masters.items()
-                for kind, tensor in self._optimizer.state.get(master, {}).items()
+                for kind, tensor in self._optimizer.adamw.state.get(master, {}).items()
             }
         )
-        state = {
-            "format_version": FORMAT_VERSION,
-            "trainer": type(self._config).__name__,
-            "position": asdict(position),
-            "config": asdict(self._config),
-            "identity": self._identity,
-        }
 
         def write() -> None:
             with whole_or_nothing(path) as folder:
@@ -123,10 +116,8 @@ class Store:
         with self._weights.in_model():
             self._ranks.on_main(write)
 
-    def load_checkpoint(self, path: Path) -> Position:
-        try:
-            state = json.loads((path / _STATE).read_bytes())
-            self._check_same_run(path, state)
+    def load_checkpoint(self, path: Path) -> None:
+        with _read_from(path):
             with torch.no_grad(), self._weights.in_model(changed=True):
                 self._load_policy(path)
                 stored = load_file(path / _CRITIC) if self._critic else {}
@@ -135,17 +126,12 @@ class Store:
             for key, tensor in load_file(path / _OPTIMIZER).items():
                 name, _, kind = key.rpartition("/")
                 master = self._weights.masters[name]
-                self._optimizer.state[master][kind].copy_(
+                self._optimizer.adamw.state[master][kind].copy_(
                     tensor if kind == "step" else self._weights.part(tensor, master)
                 )
-        except (OSError, KeyError, SafetensorError, json.JSONDecodeError) as error:
-            raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error
-        return Position(**state["position"])
 
     def _load_policy(self, path: Path) -> None:
         if hasattr(self._model, "peft_config"):
-            from peft import set_peft_model_state_dict
-
             set_peft_model_state_dict(self._model, load_file(path / _ADAPTER), self._model.active_adapter)
             return
         weights = dict(self._model.named_parameters(remove_duplicate=False))
@@ -158,25 +144,47 @@ class Store:
         if missing:
             raise KeyError(min(missing.values()))
 
-    def _check_same_run(self, path: Path, state: Mapping[str, Any]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {state['format_version']}, which needs a later release of llmrl.")
-        if state["trainer"] != type(self._config).__name__:
-            raise UsageError(f"{path} was written under a {state['trainer']}, not a {type(self._config).__name__}.")
-        now = json.loads(json.dumps(asdict(self._config), default=str))
-        before = {field.name: field.default for field in fields(self._config)} | state["config"]
-        changes = [
-            f"{field.name} was {before[field.name]!r} and is now {now[field.name]!r}"
-            for field in fields(self._config)
-            if not field.metadata["free_on_resume"] and before[field.name] != now[field.name]
-        ]
-        changes = changes or [
-            f"{name} is not the same"
-            for name, digest in self._identity.items()
-            if state["identity"].get(name) != digest
-        ]
-        if changes:
-            raise UsageError(
-                f"Cannot resume from {path}: {'; '.join(changes)}. Undo that, or start a new run with this "
-                "checkpoint as its model."
-            )
+
+@contextmanager
+def _read_from(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, SafetensorError, json.JSONDecodeError) as error:
+        raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error
+
+
+def state_of(position: Position, config: TrainingConfig, identity: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "trainer": type(config).__name__,
+        "position": asdict(position),
+        "config": asdict(config),
+        "identity": dict(identity),
+    }
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    with _read_from(path):
+        return json.loads((path / _STATE).read_bytes())
+
+
+def check_same_run(path: Path, state: Mapping[str, Any], config: TrainingConfig, identity: Mapping[str, str]) -> None:
+    if state["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {state['format_version']}, which needs a later release of llmrl.")
+    if state["trainer"] != type(config).__name__:
+        raise UsageError(f"{path} was written under a {state['trainer']}, not a {type(config).__name__}.")
+    now = json.loads(json.dumps(asdict(config), default=str))
+    before = {field.name: field.default for field in fields(config)} | state["config"]
+    changes = [
+        f"{field.name} was {before[field.name]!r} and is now {now[field.name]!r}"
+        for field in fields(config)
+        if not field.metadata["free_on_resume"] and before[field.name] != now[field.name]
+    ]
+    changes = changes or [
+        f"{name} is not the same" for name, digest in identity.items() if state["identity"].get(name) != digest
+    ]
+    if changes:
+        raise UsageError(
+            f"Cannot resume from {path}: {'; '.join(changes)}. Undo that, or start a new run with this "
+            "checkpoint as its model."
+        )

@@ -1,9 +1,11 @@
-"""Calls transformers' `TrainerCallback`s, on every rank."""
+"""Calls transformers' `TrainerCallback`s, on every rank, and keeps the `TrainerState` that they read."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import TrainerControl
+from transformers import TrainerControl, TrainerState
+
+from llmrl.session import Session
 
 
 class _Arguments:
@@ -20,11 +22,10 @@ class _Arguments:
 
 
 class Callbacks:
-    def __init__(self, callbacks: Sequence[Any], trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, callbacks: Sequence[Any], config: Any, state: TrainerState, session: Session) -> None:
+        self._arguments, self._state, self._session = _Arguments(config), state, session
         self._callbacks: list[Any] = []
-        self.control = TrainerControl()
-        self.running = False
+        self._control = TrainerControl()
         for callback in callbacks:
             self.add(callback)
 
@@ -32,22 +33,37 @@ class Callbacks:
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
 
     def call(self, event: str, **arguments: Any) -> None:
-        trainer = self._trainer
+        session = self._session
         for callback in self._callbacks:
             returned = getattr(callback, event)(
-                _Arguments(trainer.args),
-                trainer.state,
-                self.control,
-                model=trainer.model,
-                processing_class=trainer.processing_class,
-                optimizer=trainer.learner.optimizer,
-                lr_scheduler=trainer.learner.scheduler,
+                self._arguments,
+                self._state,
+                self._control,
+                model=session.model,
+                processing_class=session.processing_class,
+                optimizer=session.optimizer.adamw,
+                lr_scheduler=session.optimizer.scheduler,
                 **arguments,
             )
-            self.control = returned or self.control
+            self._control = returned or self._control
+
+    def begin_training(self, step: int, best_reward: float | None) -> None:
+        self._state.global_step, self._state.best_metric, self._state.log_history = step, best_reward, []
+        self.call("on_train_begin")
+
+    def end_step(self, metrics: dict[str, Any], epoch: float) -> None:
+        self._state.global_step, self._state.epoch = metrics["step"], epoch
+        self._state.log_history.append(metrics)
+        self.call("on_step_end")
+        self.call("on_log", logs=metrics)
+
+    def end_evaluation(self, metrics: dict[str, Any], best_reward: float | None) -> None:
+        self._state.log_history.append(metrics)
+        self.call("on_evaluate", metrics=metrics)
+        self._state.best_metric = best_reward
 
     def take(self, request: str) -> bool:
         """Whether any rank's callbacks asked for this, such as "should_save". Asking counts once."""
-        asked = getattr(self.control, request)
-        setattr(self.control, request, False)
-        return any(self._trainer.ranks.gather(lambda: asked))
+        asked = getattr(self._control, request)
+        setattr(self._control, request, False)
+        return any(self._session.ranks.gather(lambda: asked))

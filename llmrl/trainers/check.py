@@ -14,7 +14,7 @@ from llmrl.models.hardware import peak_memory
 from llmrl.reporting.diagnosis import has_signal
 from llmrl.rewards.scoring import Scorer
 from llmrl.runs.checkpoint import Position
-from llmrl.trainers.step import Experience
+from llmrl.trainers.loop import Experience
 from llmrl.trainers.trainer import Trainer
 from llmrl.types import Episode
 
@@ -32,15 +32,15 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     yield from _prompts(trainer, all_rows)
     yield from _gold_answers(trainer)
 
-    trainer.learner.plan(trainer.state.max_steps)
+    trainer.session.restart()
     position = Position(beta=trainer.args.beta)
-    experience = trainer.stepper.explore(position)
+    experience = trainer.loop.explore(position)
     yield Finding("ok", f"The first prompt, as the model reads it:\n{experience.groups[0].opening.rendered}")
     yield Finding("ok", f"A reply: {experience.groups[0].episodes[0].text[:300]!r}")
     yield from _signal(trainer, experience)
     yield from _agreement(trainer, [episode for episode in experience.groups[0].episodes if episode.num_actions][:4])
 
-    _, metrics = trainer.stepper.learn(position, experience)
+    _, metrics = trainer.loop.learn(position, experience)
     if metrics.get("updates_not_finite"):
         yield Finding("FAIL", "The gradient is not finite. Check the scale of the rewards, or set precision to fp32.")
     seconds = sum(experience.stopwatch.seconds.values())
@@ -49,7 +49,7 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     yield Finding(
         "ok",
         f"A step took {seconds:.1f} s, so {trainer.state.max_steps} would take about {whole}. "
-        f"Peak memory was {peak_memory(trainer.ranks.device) / 1e9:.1f} GB.{caveat}",
+        f"Peak memory was {peak_memory(trainer.session.ranks.device) / 1e9:.1f} GB.{caveat}",
     )
 
 
@@ -68,7 +68,7 @@ def _prompts(trainer: Trainer, all_rows: bool) -> Iterator[Finding]:
 def _gold_answers(trainer: Trainer) -> Iterator[Finding]:
     """Offers each row's gold answer as the reply, to every reward that reads one."""
     tasks, _ = trainer.schedule.draw(0, min(_GOLD_ROWS, trainer.survey.rows))
-    for reward in trainer.collector.scorer.rewards:
+    for reward in trainer.rewards:
         named = [column for column in reward.columns if column in tasks[0].columns]
         if len(named) != 1 or not isinstance(tasks[0].columns[named[0]], str | int | float):
             continue
@@ -114,8 +114,7 @@ def _signal(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
 def _agreement(trainer: Trainer, episodes: Sequence[Episode]) -> Iterator[Finding]:
     if not episodes:
         return
-    measured = trainer.passes.measure(trainer.networks.policy, episodes)
-    trained = torch.cat([outputs.logprobs for outputs in measured if outputs.logprobs is not None])
+    trained = torch.cat(trainer.session.logprobs(episodes))
     gap = float((trained - torch.tensor([value for episode in episodes for value in episode.logprobs])).abs().mean())
     text = f"The sampler's and the trainer's log-probabilities differ by {gap:.2g} on average."
     yield Finding("ok", text) if gap < _MAX_SAMPLER_GAP else Finding("FAIL", f"{text} Rounding does not explain that.")

@@ -29,8 +29,6 @@ class Inputs:
         tools: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        if model is None:
-            raise UsageError("No model was given. Set model to a hub name or a folder.")
         self._config = config
         self.source = ModelSource(model, config.model_init_kwargs)
         self.chat = ChatFormat(self.source.tokenizer(processing_class), config.chat_template_kwargs)

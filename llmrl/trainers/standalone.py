@@ -1,5 +1,6 @@
 """Evaluates a model without building anything that only training needs."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from transformers import TrainerState
@@ -7,7 +8,7 @@ from transformers import TrainerState
 from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.errors import UsageError
-from llmrl.evaluation.results import Evaluation
+from llmrl.evaluation.results import Evaluation, EvaluationSettings
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.generator import RolloutGenerator
 from llmrl.trainers.inputs import Inputs
@@ -32,6 +33,5 @@ def evaluate_model(
         model_init_kwargs=config.model_init_kwargs,
         max_length=max(len(task.prompt_ids) for task in tasks) + inputs.eval_length,
     )
-    return Evaluation.run(
-        Collector(generator.sampler, inputs.scorer, inputs.world, config, ranks, TrainerState()), tasks
-    )
+    collector = Collector(lambda: nullcontext(generator.sampler), inputs.scorer, inputs.world, ranks, TrainerState())
+    return Evaluation.run(collector, tasks, EvaluationSettings.of(config))

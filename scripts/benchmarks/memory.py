@@ -82,7 +82,7 @@ def measured_bytes(model, run, lora, folder):
     once = {"num_iterations": 1, "num_minibatches": 1}
     config = config_class(output_dir=folder, precision="bf16", use_peft=lora, lora_r=RANK, **small, **once, **settings)
     trainer = trainer_class(model, reward, config, make_prompts("toy", 4))
-    trainer.learner.optimizer.register_step_post_hook(lambda *_: updates.append(held_bytes() - before))
+    trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: updates.append(held_bytes() - before))
     trainer.train()
     return updates[-1], rollouts[-1]
 

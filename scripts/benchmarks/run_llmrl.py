@@ -89,7 +89,7 @@ def training(workload, steps, folder, meter):
 
     def step():
         position = Position(step=steps - 1, cursor=(steps - 1) * workload.prompts, beta=workload.beta)
-        return trainer.stepper.learn(position, trainer.stepper.explore(position))[1]["completions/tokens"]
+        return trainer.loop.learn(position, trainer.loop.explore(position))[1]["completions/tokens"]
 
     timed = trainer.state.log_history[1:]
     return {name: fmean(step[name] for step in timed) for name in timed[0] if name.startswith("time/")}, step

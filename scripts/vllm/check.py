@@ -127,14 +127,14 @@ def full(url: str, folder: Path) -> None:
     changes = SMALL | {"reward_funcs": varied, "temperature": 0.7, "stop_strings": stops, "max_steps": 1}
     trainer = trainer_for(url, folder / "stops", **changes)
     episodes: list[Episode] = []
-    sample = trainer.collector.sampler.sample
+    sample = trainer.session.sampler.sample
 
     def record(*arguments: Any, **settings: Any) -> Any:
         groups = sample(*arguments, **settings)
         episodes.extend(episode for group in groups for episode in group)
         return groups
 
-    with patch.object(trainer.collector.sampler, "sample", record):
+    with patch.object(trainer.session.sampler, "sample", record):
         trainer.train()
     decode = trainer.processing_class.decode
     stopped = [episode for episode in episodes if any(stop in episode.text for stop in stops)]

@@ -9,8 +9,9 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor
 
+from llmrl import Target, UsageError
 from llmrl.distributed.replicated import ReplicatedWeights
-from tests.tiny import ROWS, Spy, flat_weights, low_ids, make_model, make_trainer
+from tests.tiny import ROWS, Spy, flat_weights, low_ids, make_model, make_session, make_trainer
 
 # Three prompts do not divide over two ranks.
 SHARED = {"prompts_per_step": 3, "max_steps": 2, "beta": 0.1, "learning_rate": 1e-4, "max_grad_norm": 0.0}
@@ -38,9 +39,9 @@ def held_shares(trainer):
     def held(module):
         return sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in module.parameters())
 
-    networks = {name: network for name, network in vars(trainer.networks).items() if network}
+    networks = {name: network for name, network in vars(trainer.session.networks).items() if network}
     whole = {name: sum(weight.numel() for weight in network.parameters()) for name, network in networks.items()}
-    engine = trainer.collector.sampler.engine._network
+    engine = trainer.session.sampler.engine._network
     others = {"model": held(trainer.model) / whole["policy"], "engine": held(engine) / whole["policy"]}
     return {name: held(network) / whole[name] for name, network in networks.items()} | others
 
@@ -51,14 +52,41 @@ def run_case(folder, name, **more):
     model = make_model(settings.pop("family", "llama"))
     trainer = make_trainer(folder / name, kind, model=model, rewards=only_rank_0_logs, **settings)
     spy, shares = Spy(trainer), []
-    trainer.learner.optimizer.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))
+    trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))
     trainer.train()
     in_model = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
     return {"samples": spy.completions, "gradients": spy.gradients, "shares": shares, "model": in_model}
 
 
+def own_loop(folder, **options):
+    """Two steps on a session, each of a sampled and a supervised call."""
+    session = make_session(beta=0.1, learning_rate=1e-4, max_tokens_per_batch=40, **options)
+    samples, norms, refusals = [], [], []
+    for _ in range(2):
+        episodes = [episode for group in session.sample(ROWS[:3]) for episode in group]
+        samples += [episode.completion_ids for episode in episodes]
+        session.forward_backward([Target(episode, low_ids([episode.completion_ids])[0]) for episode in episodes])
+        session.forward_backward([Target(session.episode("Say yes:", " yes"), 1)])
+        norms.append(session.optim_step()["grad_norm"])
+    rank = session.ranks.rank
+    for call in (
+        lambda: session.sample(ROWS[rank:]),
+        lambda: session.forward_backward([Target(episodes[0], 1 + rank)]),
+    ):
+        try:
+            call()
+        except UsageError as error:
+            refusals.append(str(error))
+    session.save_model(folder)
+    with session.whole_model() as model:
+        weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+    scores = torch.cat(session.logprobs(episodes))
+    return {"samples": samples, "norms": norms, "model": weights, "scores": scores, "refusals": refusals}
+
+
 def equivalence(folder):
     results = {name: run_case(folder, name) for name in CASES}
+    results |= {"session": own_loop(folder / "own"), "session-lora": own_loop(folder / "own-lora", use_peft=True)}
     with mock.patch.object(ReplicatedWeights, "sum_gradients"):
         results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
     results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)

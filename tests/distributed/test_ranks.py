@@ -74,6 +74,14 @@ def test_two_ranks_equal_one(alone, ranked, case):
     assert [step["mine"] for step in read_log(ranked["folder"] / case)] == [1, 1]
 
 
+@pytest.mark.parametrize("case", ["session", "session-lora"])
+def test_a_loop_of_ones_own_on_two_ranks_equals_one(alone, ranked, case):
+    assert ranked[case]["samples"] == alone[case]["samples"]
+    assert max(relative_error(ranked[case][name], alone[case][name]) for name in ("norms", "model", "scores")) < 1e-4
+    causes = [refusal.partition(".")[0] for refusal in ranked[case]["refusals"]]
+    assert causes == ["The ranks gave different prompts", "The ranks gave different advantages"]
+
+
 def test_two_ranks_in_bf16_are_close_to_one(alone, ranked):
     assert relative_error(ranked["bf16"]["gradients"][0], alone["bf16"]["gradients"][0]) < 0.05
 

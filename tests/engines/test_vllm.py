@@ -1,6 +1,6 @@
 import gc
+import socket
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -10,15 +10,16 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from llmrl import Feedback, RunError, UsageError
+from llmrl import Feedback, RunError, Target, UsageError
 from llmrl.engines.protocol import Request, Sampling
 from llmrl.engines.vllm import client as vllm_http
 from llmrl.engines.vllm import engine as serving
 from llmrl.engines.vllm import weights as vllm_export
 from llmrl.engines.vllm.agreement import Agreement
-from llmrl.engines.vllm.client import Client, base_url
+from llmrl.engines.vllm.client import base_url
+from llmrl.engines.vllm.fleet import Fleet
 from llmrl.engines.vllm.rollout import VllmRollout
-from llmrl.engines.vllm.server import Fleet, Snapshot
+from llmrl.engines.vllm.server import Snapshot
 from llmrl.models.network import Network
 from tests.fake_vllm import Failure, FakeVllm
 from tests.tiny import (
@@ -27,6 +28,7 @@ from tests.tiny import (
     flat_weights,
     make_episode,
     make_model,
+    make_session,
     make_tokenizer,
     make_trainer,
     own_logprobs,
@@ -85,7 +87,7 @@ def sampling(temperature=1.0, top_k=0, stop_ids=STOP_IDS, stop_strings=()):
 
 def rollout_on(servers, settings=None, timeout=10):
     """On the weights that the servers started with."""
-    fleet = Fleet([Client(server.url, timeout) for server in servers])
+    fleet = Fleet([server.url for server in servers], timeout)
     return closing(VllmRollout(fleet, Snapshot(Path("default"), False), settings or sampling(), 256, 0))
 
 
@@ -167,19 +169,25 @@ def test_groups_and_their_later_turns_stay_on_one_server(serve):
 def test_a_slow_server_holds_up_neither_step_nor_close(serve):
     server, arrived, go_on = serve(), threading.Event(), threading.Event()
     server.before = lambda path, body: (arrived.set(), go_on.wait(10))
-    earlier = set(threading.enumerate())
     with rollout_on([server]) as rollout:
         rollout.submit(Request(0, PROMPT, 1, 0, 4))
         assert arrived.wait(5)
-        (caller,) = [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("llmrl-vllm")]
-        start = time.monotonic()
         assert rollout.step() == [] and rollout.busy
-    caller.join(5)
-    assert time.monotonic() - start < 2
+    # The server is still at work, and finds that its caller has hung up.
+    (connection,) = server.connections
+    assert connection.recv(1, socket.MSG_DONTWAIT) == b""
     go_on.set()
 
 
 # The connection
+
+
+def test_calls_share_connections(serve):
+    server = serve()
+    with rollout_on([server]) as rollout:
+        for key in range(3):
+            finish(rollout, {key: PROMPT}, 1)
+    assert len(server.requests) == 6 and len(server.connections) == 1
 
 
 def test_passing_failures_are_retried_and_change_nothing(serve):
@@ -283,6 +291,21 @@ def test_updates_that_round_away_on_the_server_are_no_error(serve, tmp_path, use
     model = make_model().bfloat16().float()
     trainer = trainer_on(server, tmp_path, model=model, max_steps=3, learning_rate=1e-9, use_peft=use_peft)
     assert trainer.train().global_step == 3
+
+
+@adapter_or_full
+def test_a_session_keeps_the_server_current(serve, tmp_path, use_peft):
+    server = serve(logprobs_mode="raw_logprobs")
+    options = {"output_dir": tmp_path, "learning_rate": 1e-2, "max_completion_length": 3, "use_peft": use_peft}
+    session = make_session(vllm_server_base_url=server.url, **options)
+    for _ in range(2):
+        session.forward_backward([Target(session.episode("a", "yes"), 1)])
+        session.optim_step()
+        for episode, *_ in session.sample(["a"]) + session.sample(["b"]):
+            assert relative_error(episode.logprobs, own_logprobs(session.model, episode)) < 1e-4
+    assert len(server.bodies("/reset_prefix_cache")) == 2
+    with pytest.raises(UsageError, match="--logprobs-mode"):
+        session.sample(["a"], temperature=0.5)
 
 
 def test_a_trainer_that_does_not_repeat_is_not_taken_for_an_update():
@@ -414,11 +437,11 @@ def test_only_this_runs_old_weights_are_pruned(serve, tmp_path, monkeypatch, use
     monkeypatch.chdir(tmp_path)
     server, shared, options = serve(), Path("shared"), {"vllm_weights_dir": "shared", "use_peft": True}
     neighbour = trainer_on(server, "neighbour", **options)
-    neighbour.collector.sampler.engine.sync_weights()
+    neighbour.session.sampler.engine.load_weights()
     (shared / "notes").mkdir()
     others = set(shared.iterdir()), set(server.adapters)
     killed = trainer_on(server, "run", **options)
-    killed.collector.sampler.engine.sync_weights()
+    killed.session.sampler.engine.load_weights()
 
     def own_counts():
         assert others[0] <= set(shared.iterdir()) and others[1] <= set(server.adapters)

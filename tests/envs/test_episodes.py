@@ -57,7 +57,7 @@ class Script:
         return self
 
     busy = property(lambda self: bool(self.waiting))
-    sync_weights = close = release = lambda self, *_: None
+    load_weights = free_memory = close = release = lambda self, *_: None
 
     def submit(self, request):
         self.requests.append(request)
@@ -87,12 +87,12 @@ def scripted(folder, episodes, family="qwen2_5", kind="grpo", **options):
     replies = [
         [turn + specials[-1] if isinstance(turn, str) else call.format(*turn) for turn in turns] for turns in episodes
     ]
-    trainer.collector.sampler.engine = Script(tokenizer, replies)
+    trainer.session.sampler.engine = Script(tokenizer, replies)
     return trainer
 
 
 def explore(trainer):
-    return trainer.stepper.explore(Position(beta=0.0))
+    return trainer.loop.explore(Position(beta=0.0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,7 +105,7 @@ def test_ids_are_the_templates_own_and_only_sampled_ones_are_trained(tmp_path, f
     trainer.train()
     (group,), tokenizer = spy.groups[0], trainer.processing_class
     assert [turn["content"] for turn in group.episodes[0].messages] == ["", "3", "", "43", "It is 43."]
-    for episode, replies in zip(group.episodes, trainer.collector.sampler.engine.replies):
+    for episode, replies in zip(group.episodes, trainer.session.sampler.engine.replies):
         rendered = tokenizer.apply_chat_template(group.task.prompt + episode.messages, tools=[add], tokenize=False)
         assert list(episode.prompt_ids + episode.completion_ids) == tokenizer(rendered.removesuffix("\n"))["input_ids"]
         assert tuple(episode.completion_ids[offset] for offset in episode.action_offsets) == sum(replies, ())

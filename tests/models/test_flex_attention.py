@@ -93,7 +93,7 @@ def test_blocks_given_to_the_kernel_cover_the_tree(monkeypatch, window, seed):
 def test_a_trainer_that_passes_the_check_uses_flex_in_every_network(compiles, tmp_path, monkeypatch):
     options = {"kind": "ppo", "critic": "separate", "beta": 0.1}
     trainer, flex = spied_run(tmp_path / "flex", **options)
-    assert {network.layout_class for network in vars(trainer.networks).values()} == {FlexLayout}
+    assert {network.layout_class for network in vars(trainer.session.networks).values()} == {FlexLayout}
     monkeypatch.undo()
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert relative_error(flex.gradients[0], spied_run(tmp_path / "tiled", **options)[1].gradients[0]) < 1e-4
@@ -117,7 +117,7 @@ def test_the_portable_path_takes_over(monkeypatch, tmp_path, caplog, layout, rea
     monkeypatch.setattr(attention_choice, "FlexLayout", layout)
     monkeypatch.setattr(flex_attention, "_kernel", lambda: flex_attention._attend)
     trainer, spy = spied_run(tmp_path, model=make_model("mistral", sliding_window=4096))
-    assert trainer.networks.policy.layout_class is TreeLayout
+    assert trainer.session.networks.policy.layout_class is TreeLayout
     assert spy.gradients[0].any()
     assert "Not using flex attention" in caplog.text
     assert reason in caplog.text

@@ -120,7 +120,7 @@ def test_an_interrupted_step_leaves_a_checkpoint_of_the_one_before(tmp_path, fai
 
 def test_a_signal_between_minibatches_waits_for_the_step(tmp_path):
     trainer = make_trainer(tmp_path, max_steps=4, save_steps=100, num_minibatches=2)
-    trainer.learner.optimizer.register_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(SystemExit):
         trainer.train()
     assert [step["updates"] for step in read_log(tmp_path)] == [2]
@@ -232,7 +232,7 @@ def test_a_failure_in_the_update_before_any_optimizer_step_loses_nothing(tmp_pat
 
 def test_a_failure_after_part_of_a_steps_updates_saves_no_mixture(tmp_path):
     trainer = make_trainer(tmp_path, max_steps=4, save_steps=100, num_minibatches=2)
-    trainer.learner.optimizer.register_step_post_hook(lambda *_: 1 / (2 - trainer.state.global_step))
+    trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: 1 / (2 - trainer.state.global_step))
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     assert not list(tmp_path.glob("checkpoint*"))

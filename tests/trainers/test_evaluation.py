@@ -8,7 +8,8 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from llmrl.evaluation.results import Evaluation, mean_interval, pass_at_k
+from llmrl.evaluation.results import Evaluation
+from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.types import Episode, Group, Score, Task
 from tests.tiny import ROWS, low_ids, make_trainer, read_log, spied_run
 
@@ -20,9 +21,9 @@ def test_pass_at_k_is_the_mean_over_all_subsets(correct, k):
     assert pass_at_k(6, correct, k) == pytest.approx(fmean(map(any, subsets)))
 
 
-def test_intervals_match_scipy():
-    wilson = stats.binomtest(0, 20).proportion_ci(method="wilson")
-    assert mean_interval([0] * 20, proportion=True)[1:] == pytest.approx(tuple(wilson), abs=1e-9)
+def test_intervals():
+    z_squared = 1.959963985**2
+    assert mean_interval([0] * 20, proportion=True)[1:] == pytest.approx((0, z_squared / (20 + z_squared)), abs=1e-9)
     values = [0.1, 0.5, 0.2, 0.9]
     assert mean_interval(values)[1:] == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
 

@@ -101,11 +101,11 @@ def off_policy_update(trainer, model):
     reference = copy.deepcopy(model)
     nudge(model, 1)
     old, spy = copy.deepcopy(model), Spy(trainer)
-    trainer.learner.plan(1)
+    trainer.session.restart()
     position = Position(beta=trainer.args.beta)
-    experience = trainer.stepper.explore(position)
+    experience = trainer.loop.explore(position)
     nudge(model, 2)
-    _, metrics = trainer.stepper.learn(position, experience)
+    _, metrics = trainer.loop.learn(position, experience)
     return reference, old, spy, metrics
 
 
@@ -141,7 +141,7 @@ def test_ppo_equals_its_formula(tmp_path, critic, lam):
     options = {"critic": critic, "lam": lam, "gamma": gamma, "critic_lam": critic_lam, "beta": beta, "vf_coef": 0.5}
     fixed = {"learning_rate": 0.0, "value_head_learning_rate": 0.0, "max_grad_norm": 0.0, "max_completion_length": 30}
     trainer = make_trainer(tmp_path, "ppo", model=model, **options, **fixed)
-    head = (trainer.networks.critic or trainer.networks.policy).value_head
+    head = (trainer.session.networks.critic or trainer.session.networks.policy).value_head
     assert not head.weight.any() and not head.bias.any()
     head.weight.data.normal_()
     own_trunk = copy.deepcopy(model.model)

@@ -57,7 +57,7 @@ def test_loss_and_gradient_match(tmp_path, case):
     shared = {"max_completion_length": 12, "max_grad_norm": 0.0, "shuffle_dataset": False}
     trainer = make_trainer(tmp_path / "ours", model=folder, max_steps=STEPS, prompts_per_step=PROMPTS, **shared, **ours)
     spy, weights = Spy(trainer), []
-    trainer.learner.optimizer.register_step_post_hook(
+    trainer.session.optimizer.adamw.register_step_post_hook(
         lambda *_: weights.append(copy.deepcopy(trainer.model.state_dict()))
     )
     trainer.train()

@@ -9,9 +9,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from llmrl import RunError, UsageError
+from llmrl import PPOConfig, RunError, UsageError
+from llmrl.algorithms import algorithm_for
 from llmrl.models.network import Network
-from llmrl.trainers.step import adapted_beta
 from tests.tiny import (
     ROWS,
     Spy,
@@ -97,7 +97,7 @@ def test_tied_groups_are_skipped_but_still_count_in_the_normaliser(tmp_path):
     for name, options in (("skipped", {}), ("computed", {"entropy_coef": 1e-30})):
         trainer = make_trainer(tmp_path / name, rewards=first_group_ties, max_grad_norm=0.0, **options)
         tokens, spy = [], Spy(trainer)
-        trainer.networks.policy.register_forward_pre_hook(
+        trainer.session.networks.policy.register_forward_pre_hook(
             lambda _, inputs, seen=tokens: seen.append(len(inputs[0].actions))
         )
         trainer.train()
@@ -188,7 +188,7 @@ def test_lora_holds_the_base_once(tmp_path, model_folder):
     trainer = make_trainer(
         tmp_path, "ppo", model=model_folder, use_peft=True, critic="separate", beta=0.1, precision="bf16"
     )
-    holders = [trainer.model, *(network.model for network in vars(trainer.networks).values())]
+    holders = [trainer.model, *(network.model for network in vars(trainer.session.networks).values())]
     assert len({holder.get_input_embeddings().weight.data_ptr() for holder in holders}) == 1
 
 
@@ -222,13 +222,17 @@ def test_a_separate_critic_has_its_own_rate(tmp_path):
     trainer = make_trainer(
         tmp_path, "ppo", critic="separate", learning_rate=0.0, critic_learning_rate=1e-3, max_steps=2
     )
-    before = copy.deepcopy(trainer.weights.masters)
+    before = copy.deepcopy(trainer.session.weights.masters)
     trainer.train()
     moved = {
-        name.split(".")[0] for name, weight in trainer.weights.masters.items() if not torch.equal(weight, before[name])
+        name.split(".")[0]
+        for name, weight in trainer.session.weights.masters.items()
+        if not torch.equal(weight, before[name])
     }
     assert moved == {"critic"}
-    assert not torch.equal(trainer.weights.masters["critic.model.norm.weight"], before["critic.model.norm.weight"])
+    assert not torch.equal(
+        trainer.session.weights.masters["critic.model.norm.weight"], before["critic.model.norm.weight"]
+    )
 
 
 def test_a_critic_started_from_a_reward_model_gives_its_scores(tmp_path):
@@ -246,7 +250,8 @@ def test_target_kl_ends_a_step_early(tmp_path):
 
 
 def test_adaptive_beta_follows_the_kl(tmp_path):
-    assert [adapted_beta(1.0, kl, 5.0) for kl in (0, 5, 5.5, 50)] == pytest.approx([0.98, 1, 1.01, 1.02])
+    algorithm = algorithm_for(PPOConfig(beta=1.0, adaptive_kl_target=5.0))
+    assert [algorithm.next_beta(1.0, kl) for kl in (0, 5, 5.5, 50)] == pytest.approx([0.98, 1, 1.01, 1.02])
     spied_run(tmp_path, "ppo", beta=0.1, adaptive_kl_target=100.0, max_steps=3)
     assert [step["beta"] for step in read_log(tmp_path)] == pytest.approx([0.1, 0.098, 0.09604])
 

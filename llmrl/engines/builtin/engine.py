@@ -35,17 +35,20 @@ class Budget:
 
 
 class BuiltinEngine:
-    is_local = True
+    is_local = reports_tempered = True
 
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self._network = view
         self._reordered = reorder_linears(view.model, device)
         self._trunk = choose_trunk(view)
-        self.sync_weights()  # choosing made copies, which a resumed run would find stale
+        self.free_memory()  # choosing made copies, which a resumed run would find stale
         # Past this size a pass is no faster for each token, and only takes more memory.
         self._budget = Budget(max_cache_tokens, 2048 if device.type == "cpu" else 16384)
 
-    def sync_weights(self) -> None:
+    def load_weights(self) -> None:
+        self.free_memory()  # Its reordered copies are made again when they are next used.
+
+    def free_memory(self) -> None:
         for layer in self._reordered:
             layer.forget()
 
@@ -179,10 +182,7 @@ class BuiltinRollout:
             pending = [(seat, ids[width:]) for seat, ids in pending]
 
     def _forward(self, tokens: list[tuple[Seat, int]]) -> torch.Tensor:
-        places = []
-        for seat, _ in tokens:
-            places.append((seat, seat.cached))
-            seat.cached += 1
+        places = [(seat, seat.claim_slot()) for seat, _ in tokens]
         device = self._network.device
         ids = torch.tensor([[token for _, token in tokens]], device=device)
         return self._trunk(ids, DecodeLayout.fitted(places, self._cache, self._group))

@@ -85,14 +85,12 @@ class ReplayedDecoder:
         table = np.zeros((6, own.size), dtype=np.int64)
         (ids, slots, cells), bounds = table[:3], table[3:]
         slots[:] = own.capacity - 1
-        ids[rows], slots[rows] = zip(*((token, seat.cached) for seat, token in tokens))
-        bounds.T[rows] = [seat.bounds(seat.cached) for seat, _ in tokens]
+        claimed = [seat.claim_slot() for seat, _ in tokens]
+        ids[rows], slots[rows] = [token for _, token in tokens], claimed
+        bounds.T[rows] = [seat.bounds(slot) for (seat, _), slot in zip(tokens, claimed)]
         cells[rows] = assign_cells(entries, self._width)
         rows_by_cell = np.zeros(prefixes.size * self._width, dtype=np.int64)
         rows_by_cell[cells[rows]] = rows
-
-        for seat, _ in tokens:
-            seat.cached += 1
 
         inputs = torch.from_numpy(np.concatenate([table.ravel(), rows_by_cell]))
         device = self._network.device

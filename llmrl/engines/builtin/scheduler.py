@@ -22,6 +22,11 @@ class Seat:
     root_length: int = 0  # the part of the prefix that is the root
     cached: int = 0  # tokens of its own so far
 
+    def claim_slot(self) -> int:
+        """The index of its next own token, which from now on counts as cached."""
+        self.cached += 1
+        return self.cached - 1
+
     def bounds(self, index: int) -> tuple[int, int, int]:
         """Where its root and its prefix end, and the position of its own token `index`."""
         return self.root_length, self.prefix_length, self.prefix_length + index

@@ -1,13 +1,12 @@
-"""JSON over HTTP to one address, with bounded waits. http.client reads no proxy settings and follows no redirects."""
+"""JSON over HTTP to one address, with bounded waits and retries."""
 
-import json
-import socket
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx2
 
 from llmrl.errors import RunError, UsageError
 
@@ -35,12 +34,12 @@ def base_url(given: str) -> str:
     raise UsageError(f"vllm_server_base_url must look like http://127.0.0.1:8000, not {given!r}.")
 
 
-def _parsed(content: bytes) -> Any:
+def _parsed(response: httpx2.Response) -> Any:
     """Some endpoints answer in plain text."""
     try:
-        return json.loads(content)
+        return response.json()
     except ValueError:
-        return content.decode(errors="replace")
+        return response.text
 
 
 def _reason(answer: Any) -> str:
@@ -49,65 +48,47 @@ def _reason(answer: Any) -> str:
     return " ".join(str(answer).split())[:400]
 
 
+async def attempts() -> AsyncIterator[None]:
+    """Yields once for each try, with growing pauses between."""
+    for pause in (0, *RETRY_PAUSES):
+        await asyncio.sleep(pause)
+        yield
+
+
 class Client:
-    """Any number of threads may call at once."""
+    """Reads no proxy settings and follows no redirects. Cancelling a call hangs up, which makes vLLM drop it."""
 
-    def __init__(self, url: str, timeout: float, *, retries: bool = True) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
-        self._pauses = RETRY_PAUSES if retries else ()
-        self._closed = threading.Event()
-        self._sockets: set[socket.socket] = set()
+        self._http = httpx2.AsyncClient(
+            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=False,
+        )
 
-    def attempts(self) -> Iterator[None]:
-        """Yields once for each try, with growing pauses between."""
-        for pause in (0, *self._pauses):
-            if not self._closed.wait(pause):
-                yield
-
-    def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """POSTs `body`, or GETs without one. A late answer is not asked for again: the server may still be at work."""
-        failure = "the call was cancelled"
-        for _ in self.attempts():
+        async for _ in attempts():
             try:
-                status, answer = self._exchange(path, body)
-            except (OSError, HTTPException) as error:
+                response = await self._http.request("GET" if body is None else "POST", self.url + path, json=body)
+            except httpx2.ReadTimeout, httpx2.WriteTimeout:
+                raise RunError(
+                    f"The vLLM server at {self.url} did not answer {path} within {self._timeout:g} s. "
+                    "If it is only slow, raise vllm_server_timeout."
+                ) from None
+            except httpx2.TransportError as error:
                 failure = str(error) or type(error).__name__
                 continue
+            status, answer = response.status_code, _parsed(response)
             if status == 200:
                 return answer
             if status not in _PASSING_STATUSES:
-                reason = "a redirect, which is not followed" if 300 <= status < 400 else _reason(answer)
+                reason = "a redirect, which is not followed" if response.is_redirect else _reason(answer)
                 raise Refusal(self.url, path, status, reason)
             failure = f"status {status}: {_reason(answer)}"
         raise RunError(
             f"Cannot reach the vLLM server at {self.url} ({failure}). Start it, or correct vllm_server_base_url."
         )
 
-    def _exchange(self, path: str, body: Mapping[str, Any] | None) -> tuple[int, Any]:
-        parts = urlsplit(self.url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        with closing(kind(parts.netloc, timeout=min(self._timeout, _CONNECT_SECONDS))) as connection:
-            connection.connect()
-            self._sockets.add(line := connection.sock)
-            try:
-                if self._closed.is_set():
-                    raise ConnectionAbortedError
-                line.settimeout(self._timeout)
-                method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-                connection.request(method, parts.path + path, content, {"Content-Type": "application/json"})
-                with connection.getresponse() as response:
-                    return response.status, _parsed(response.read())
-            except TimeoutError:
-                raise RunError(
-                    f"The vLLM server at {self.url} did not answer {path} within {self._timeout:g} s. "
-                    "If it is only slow, raise vllm_server_timeout."
-                ) from None
-            finally:
-                self._sockets.discard(line)
-
-    def close(self) -> None:
-        """Hangs up on the calls under way, which makes vLLM drop them."""
-        self._closed.set()
-        for line in self._sockets.copy():
-            with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
+    async def close(self) -> None:
+        await self._http.aclose()

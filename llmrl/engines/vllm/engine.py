@@ -3,39 +3,47 @@
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import httpx2
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.engines.protocol import Sampling
-from llmrl.engines.vllm import weights as vllm_export
 from llmrl.engines.vllm.agreement import Agreement, tolerance
-from llmrl.engines.vllm.client import Client, base_url
+from llmrl.engines.vllm.client import base_url
+from llmrl.engines.vllm.fleet import Fleet
 from llmrl.engines.vllm.rollout import VllmRollout
-from llmrl.engines.vllm.server import Fleet, Server, Settings, Snapshot
+from llmrl.engines.vllm.server import Server, Settings, Snapshot
+from llmrl.engines.vllm.weights import adapter_rank, gather_weights, write_adapter, write_empty, write_full
 from llmrl.errors import RunError, UsageError
-from llmrl.learner.passes import Passes
 from llmrl.models.network import Network
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Tokens
-
-T = TypeVar("T")
 
 _OURS = "llmrl-"
 _PROBE_TEXTS, _PROBE_TOKENS = 3, 32
 _FAREWELL_SECONDS = 2.0
 
 
-def _check_settings(server: Server, temperature: float, adapter_rank: int | None) -> Settings:
-    settings, missing = server.settings(), []
+@dataclass(frozen=True)
+class VllmSettings:
+    vllm_server_base_url: str | list[str]
+    vllm_server_timeout: float
+    vllm_weights_dir: str | None
+    output_dir: str
+    temperature: float
+
+
+async def _check_settings(server: Server, temperature: float, adapter_rank: int | None) -> Settings:
+    settings, missing = await server.settings(), []
     # vLLM's default reports log-probabilities before the temperature.
     if settings.logprobs_mode != "processed_logprobs" and (settings.logprobs_mode, temperature) != ("raw_logprobs", 1):
         missing.append("--logprobs-mode processed_logprobs")
@@ -45,7 +53,7 @@ def _check_settings(server: Server, temperature: float, adapter_rank: int | None
         missing.append(f"a --max-lora-rank of at least {adapter_rank}")
     if missing:
         raise UsageError(f"Restart the vLLM server at {server.url} with {' and '.join(missing)}.")
-    if adapter_rank and server.label().startswith(_OURS):
+    if adapter_rank and (await server.label()).startswith(_OURS):
         raise UsageError(
             f"The vLLM server at {server.url} holds an earlier run's weights, not this adapter's base. Restart it."
         )
@@ -54,43 +62,52 @@ def _check_settings(server: Server, temperature: float, adapter_rank: int | None
 
 def _withdraw(urls: Sequence[str], adapter: Snapshot) -> None:
     for url in urls:
-        with suppress(RunError):
-            Server(Client(url, _FAREWELL_SECONDS, retries=False)).unload(adapter.name)
+        # The garbage collector may call this on the event loop's own thread, so it cannot wait for that loop.
+        with suppress(httpx2.HTTPError):
+            body = {"lora_name": adapter.name}
+            httpx2.post(f"{url}/v1/unload_lora_adapter", json=body, timeout=_FAREWELL_SECONDS, trust_env=False)
     shutil.rmtree(adapter.folder, ignore_errors=True)
 
 
-class ServedEngine:
-    """Every rank must build it, and call `sync_weights`, at the same point."""
+class VllmEngine:
+    """Every rank must build it, and call `load_weights`, at the same point."""
 
     is_local = False
 
-    def __init__(self, args: TrainingConfig, ranks: Ranks, model: Any, policy: Network) -> None:
-        given = args.vllm_server_base_url or []
+    def __init__(
+        self,
+        settings: VllmSettings,
+        ranks: Ranks,
+        model: Any,
+        policy: Network,
+        score: Callable[[Sequence[Episode]], list[Tensor]],
+    ) -> None:
+        """`score` gives the trainer's own log-probabilities."""
+        given, self._score = settings.vllm_server_base_url, score
         self._urls = list(dict.fromkeys(map(base_url, [given] if isinstance(given, str) else given)))
-        self._timeout, self._ranks, self._model, self._policy = args.vllm_server_timeout, ranks, model, policy
-        # vLLM scores a given text at temperature 1.
-        self._passes = Passes(policy, replace(args, temperature=1.0), ranks)
-        output_dir = Path(args.output_dir).expanduser().absolute()
-        self._root = Path(args.vllm_weights_dir or output_dir / "vllm_weights").expanduser().absolute()
+        self._timeout, self._ranks, self._model, self._policy = settings.vllm_server_timeout, ranks, model, policy
+        output_dir = Path(settings.output_dir).expanduser().absolute()
+        self._root = Path(settings.vllm_weights_dir or output_dir / "vllm_weights").expanduser().absolute()
         # A resumed run knows what a killed one left behind, and other runs' files are not touched.
         self._prefix = f"{_OURS}{derive_seed(str(output_dir)):016x}-"
 
-        lora_rank = vllm_export.adapter_rank(model)
+        lora_rank = adapter_rank(model)
         self._is_adapter = lora_rank is not None
-        settings = self._on_servers(lambda server: _check_settings(server, args.temperature, lora_rank))
-        self._context = min(each.context for each in settings.values())
-        dtypes = {getattr(torch, each.dtype) for each in settings.values()}
+        served = self._on_servers(lambda server: _check_settings(server, settings.temperature, lora_rank))
+        self._context = min(each.context for each in served.values())
+        dtypes = {getattr(torch, each.dtype) for each in served.values()}
+        self.reports_tempered = all(each.logprobs_mode == "processed_logprobs" for each in served.values())
         self._dtype = dtypes.pop() if len(dtypes) == 1 else policy.dtype
         quantized = getattr(policy.model, "is_quantized", False)
-        self._agreement = Agreement({url: tolerance(each, policy.dtype, quantized) for url, each in settings.items()})
+        self._agreement = Agreement({url: tolerance(each, policy.dtype, quantized) for url, each in served.items()})
         self._probe: list[Tokens] = []
         self._snapshot: Snapshot | None = None
         self._withdraw_adapter: Callable[[], Any] = lambda: None
 
     def _connect(self) -> Fleet:
-        return Fleet([Client(url, self._timeout) for url in self._urls])
+        return Fleet(self._urls, self._timeout)
 
-    def _on_servers(self, work: Callable[[Server], T]) -> dict[str, T]:
+    def _on_servers[T](self, work: Callable[[Server], Awaitable[T]]) -> dict[str, T]:
         def on_each() -> dict[str, T]:
             with closing(self._connect()) as fleet:
                 return fleet.each(work)
@@ -99,10 +116,13 @@ class ServedEngine:
 
     def start(self, sampling: Sampling) -> VllmRollout:
         if self._snapshot is None:
-            raise RunError("The vLLM servers do not hold the policy yet. Call sync_weights first.")
+            raise RunError("The vLLM servers do not hold the policy yet. Call load_weights first.")
         return VllmRollout(self._connect(), self._snapshot, sampling, self._context, self._ranks.rank)
 
-    def sync_weights(self) -> None:
+    def free_memory(self) -> None:
+        """The servers' memory is their own."""
+
+    def load_weights(self) -> None:
         self._snapshot = None
         snapshot = self._ranks.on_main(self._clear_for_next)
         try:
@@ -112,8 +132,12 @@ class ServedEngine:
             if self._ranks.is_main and not snapshot.is_adapter:
                 shutil.rmtree(snapshot.folder, ignore_errors=True)
         self._probe = self._probe or self._sample_probe(snapshot)
-        # One text at a time, since a batch that formed differently would round differently.
-        served = self._on_servers(lambda server: [server.score(snapshot, text) for text in self._probe])
+
+        async def score(server: Server) -> list[list[float]]:
+            # One text at a time, since a batch that formed differently would round differently.
+            return [await server.score(snapshot, text) for text in self._probe]
+
+        served = self._on_servers(score)
         self._agreement.check({url: torch.tensor(scores) for url, scores in served.items()}, self._score_probe)
         self._snapshot = snapshot
 
@@ -128,20 +152,18 @@ class ServedEngine:
 
     def _publish(self, snapshot: Snapshot) -> None:
         if not snapshot.is_adapter and not self._probe:
-            self._write(lambda: vllm_export.write_empty(snapshot.folder))
+            self._write(lambda: write_empty(snapshot.folder))
             self._on_servers(lambda server: server.check_reads(snapshot.folder))
-        weights = vllm_export.gather_weights(
-            self._policy, self._dtype, adapter=snapshot.is_adapter, keep=self._ranks.is_main
-        )
-        write = vllm_export.write_adapter if snapshot.is_adapter else vllm_export.write_full
+        weights = gather_weights(self._policy, self._dtype, adapter=snapshot.is_adapter, keep=self._ranks.is_main)
+        write = write_adapter if snapshot.is_adapter else write_full
         self._write(lambda: write(snapshot.folder, self._model, weights))
         weights.clear()
 
-        def load(server: Server) -> None:
-            for name in server.adapters():
+        async def load(server: Server) -> None:
+            for name in await server.adapters():
                 if name.startswith(self._prefix):
-                    server.unload(name)
-            server.load(snapshot)
+                    await server.unload(name)
+            await server.load(snapshot)
 
         self._on_servers(load)
 
@@ -162,14 +184,14 @@ class ServedEngine:
         vocabulary = self._policy.config.vocab_size
         length = min(_PROBE_TOKENS, self._context - 2, (self._policy.traits.context or self._context) - 1)
 
+        async def text(seed: int, server: Server) -> Tokens:
+            start = (derive_seed(seed) % min(vocabulary, 1000),)
+            return (*start, *(token for token, _ in await server.generate(snapshot, start, length, seed)))
+
         def sample() -> list[Tokens]:
             with closing(self._connect()) as fleet:
-
-                def text(seed: int) -> Tokens:
-                    start = (derive_seed(seed) % min(vocabulary, 1000),)
-                    return (*start, *(token for token, _ in fleet.servers[0].generate(snapshot, start, length, seed)))
-
-                return list(fleet.threads.map(text, range(_PROBE_TEXTS)))
+                calls = [fleet.start(partial(text, seed), fleet.servers[0]) for seed in range(_PROBE_TEXTS)]
+                return [call.result() for call in calls]
 
         texts = self._ranks.on_main(sample)
         if max(map(max, texts)) >= vocabulary:
@@ -181,5 +203,4 @@ class ServedEngine:
 
     def _score_probe(self) -> Tensor:
         episodes = [Episode(text[:1], text[1:], tuple(range(len(text) - 1)), (), [], "length") for text in self._probe]
-        scores = [outputs.logprobs for outputs in self._passes.measure(self._policy, episodes)]
-        return torch.stack([each for each in scores if each is not None])
+        return torch.stack(self._score(episodes))

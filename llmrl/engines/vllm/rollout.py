@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 from llmrl.engines.protocol import Reply, Request, Sampling
-from llmrl.engines.vllm.server import Fleet, Server, Snapshot
+from llmrl.engines.vllm.fleet import Fleet
+from llmrl.engines.vllm.server import Server, Snapshot
 from llmrl.errors import UsageError
 from llmrl.seeds import derive_seed
 from llmrl.types import Tokens
@@ -53,7 +54,9 @@ class VllmRollout:
 
     def _send(self, turn: _Turn, seed: int) -> None:
         ids, room = (*turn.request.ids, *turn.ids), turn.request.max_tokens - len(turn.ids)
-        call = self._fleet.threads.submit(turn.server.generate, self._snapshot, ids, room, seed, self._sampling)
+        call = self._fleet.start(
+            lambda server: server.generate(self._snapshot, ids, room, seed, self._sampling), turn.server
+        )
         call.add_done_callback(lambda done: self._answers.put((turn, done)))
 
     def step(self) -> list[Reply]:

@@ -1,20 +1,15 @@
 """The endpoints of a stock vLLM server that training needs, as of vLLM 0.32."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llmrl.engines.protocol import Sampling
-from llmrl.engines.vllm.client import Client, Refusal
+from llmrl.engines.vllm.client import Client, Refusal, attempts
 from llmrl.errors import RunError, UsageError
 from llmrl.types import Tokens
 
-T = TypeVar("T")
-
-# Each call holds a socket, and a process can often open only 1,024 files.
-_MAX_CALLS = 512
 _MAX_STOP_STRINGS = 4
 # vLLM takes any of these that a request leaves out from the checkpoint's generation config or its own flags.
 _NEUTRAL = {
@@ -57,8 +52,8 @@ class Server:
     def __init__(self, client: Client) -> None:
         self._client, self.url = client, client.url
 
-    def _ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
-        answer = self._client.call(path, body)
+    async def _ask[T](self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
+        answer = await self._client.call(path, body)
         try:
             return read(answer)
         except (LookupError, TypeError, ValueError) as error:
@@ -66,7 +61,7 @@ class Server:
                 f"The server at {self.url} does not answer {path} as vLLM 0.32 does: {str(answer)[:200]!r}"
             ) from error
 
-    def settings(self) -> Settings:
+    async def settings(self) -> Settings:
         def read(info: Any) -> Settings:
             model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
             loads_adapters = lora and info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
@@ -78,15 +73,15 @@ class Server:
                 lora["max_lora_rank"] if loads_adapters else None,
             )
 
-        return self._ask_development("/server_info?config_format=json", read)
+        return await self._ask_development("/server_info?config_format=json", read)
 
-    def label(self) -> str:
+    async def label(self) -> str:
         """Names the full weights that the server holds. vLLM keeps this for us, and forgets it on a restart."""
-        return self._ask_development("/weight_info", lambda answer: answer["weight_version"])
+        return await self._ask_development("/weight_info", lambda answer: answer["weight_version"])
 
-    def _ask_development(self, path: str, read: Callable[[Any], T]) -> T:
+    async def _ask_development[T](self, path: str, read: Callable[[Any], T]) -> T:
         try:
-            return self._ask(path, None, read)
+            return await self._ask(path, None, read)
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
@@ -94,7 +89,7 @@ class Server:
                 f"The server at {self.url} has no {path}. Start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1."
             ) from refusal
 
-    def _complete(self, snapshot: Snapshot, body: dict[str, Any], read: Callable[[Any], T]) -> T:
+    async def _complete[T](self, snapshot: Snapshot, body: dict[str, Any], read: Callable[[Any], T]) -> T:
         """Fails unless the answer came from `snapshot`."""
         lost = RunError(
             f"The vLLM server at {self.url} no longer holds this run's weights: it was restarted, or another run "
@@ -102,16 +97,16 @@ class Server:
         )
         body = {"model": snapshot.name if snapshot.is_adapter else None, **_NEUTRAL, **body}
         try:
-            result = self._ask("/v1/completions", body, lambda answer: read(answer["choices"][0]))
+            result = await self._ask("/v1/completions", body, lambda answer: read(answer["choices"][0]))
         except Refusal as refusal:
             if refusal.status == 404:
                 raise lost from refusal
             raise
-        if not snapshot.is_adapter and self.label() != snapshot.name:
+        if not snapshot.is_adapter and await self.label() != snapshot.name:
             raise lost
         return result
 
-    def generate(
+    async def generate(
         self, snapshot: Snapshot, ids: Tokens, max_tokens: int, seed: int, sampling: Sampling | None = None
     ) -> list[tuple[int, float]]:
         """At least one token, each with its log-probability. Without `sampling`, at temperature 1 and with no stops."""
@@ -130,57 +125,59 @@ class Server:
         def read(choice: Any) -> list[tuple[int, float]]:
             return list(zip(choice["token_ids"], map(float, choice["logprobs"]["token_logprobs"]), strict=True))
 
-        if not (tokens := self._complete(snapshot, body, read)):
+        if not (tokens := await self._complete(snapshot, body, read)):
             raise RunError(f"The vLLM server at {self.url} dropped a request without a token. See its log.")
         return tokens
 
-    def score(self, snapshot: Snapshot, ids: Tokens) -> list[float]:
+    async def score(self, snapshot: Snapshot, ids: Tokens) -> list[float]:
         """Log-probabilities of all tokens but the first, at temperature 1."""
 
         def read(choice: Any) -> list[float]:
             pairs = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
             return [float(entries[str(token)]["logprob"]) for token, entries in pairs]
 
-        return self._complete(snapshot, {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}, read)
+        return await self._complete(snapshot, {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}, read)
 
-    def load(self, snapshot: Snapshot) -> None:
-        (self._load_adapter if snapshot.is_adapter else self._load_in_full)(snapshot)
-        for _ in self._client.attempts():
+    async def load(self, snapshot: Snapshot) -> None:
+        await (self._load_adapter if snapshot.is_adapter else self._load_in_full)(snapshot)
+        async for _ in attempts():
             # This fails while requests hold blocks, as those that we have just hung up on may.
-            if self._ask("/reset_prefix_cache", {}, lambda answer: answer["success"]):
+            if await self._ask("/reset_prefix_cache", {}, lambda answer: answer["success"]):
                 return
         raise RunError(f"The vLLM server at {self.url} cannot reset its prefix cache. Stop its other clients.")
 
-    def _load_adapter(self, snapshot: Snapshot) -> None:
+    async def _load_adapter(self, snapshot: Snapshot) -> None:
         try:
-            self._client.call("/v1/load_lora_adapter", {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)})
+            await self._client.call(
+                "/v1/load_lora_adapter", {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)}
+            )
         except Refusal as refusal:
             if refusal.status == 404:
                 raise self._unshared(snapshot.folder, refusal) from refusal
             # A second try is refused if the first one worked and only its answer was lost.
-            if snapshot.name not in self.adapters():
+            if snapshot.name not in await self.adapters():
                 raise
 
-    def _load_in_full(self, snapshot: Snapshot) -> None:
-        self._client.call("/update_weight_version", {"new_version": f"{snapshot.name}-loading"})
+    async def _load_in_full(self, snapshot: Snapshot) -> None:
+        await self._client.call("/update_weight_version", {"new_version": f"{snapshot.name}-loading"})
         try:
-            self._reload(weights_path=str(snapshot.folder))
+            await self._reload(weights_path=str(snapshot.folder))
         except Refusal as refusal:
             raise RunError(
                 f"The vLLM server at {self.url} cannot load this model's weights. Restart it on the model that "
                 f"is being trained. ({refusal.reason})"
             ) from refusal
-        self._client.call("/update_weight_version", {"new_version": snapshot.name})
+        await self._client.call("/update_weight_version", {"new_version": snapshot.name})
 
-    def check_reads(self, folder: Path) -> None:
+    async def check_reads(self, folder: Path) -> None:
         """`folder` holds a weights file with no tensors. A failed reload in checkpoint format would kill the server."""
         try:
-            self._reload(weights_path=str(folder), is_checkpoint_format=False)
+            await self._reload(weights_path=str(folder), is_checkpoint_format=False)
         except Refusal as refusal:
             raise self._unshared(folder, refusal) from refusal
 
-    def _reload(self, **arguments: Any) -> None:
-        self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
+    async def _reload(self, **arguments: Any) -> None:
+        await self._client.call("/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
 
     def _unshared(self, folder: Path, refusal: Refusal) -> UsageError:
         return UsageError(
@@ -188,30 +185,14 @@ class Server:
             f"sees under the same path. ({refusal.reason})"
         )
 
-    def adapters(self) -> list[str]:
-        return self._ask("/v1/models", None, lambda answer: [card["id"] for card in answer["data"] if card["parent"]])
+    async def adapters(self) -> list[str]:
+        return await self._ask(
+            "/v1/models", None, lambda answer: [card["id"] for card in answer["data"] if card["parent"]]
+        )
 
-    def unload(self, adapter: str) -> None:
+    async def unload(self, adapter: str) -> None:
         try:
-            self._client.call("/v1/unload_lora_adapter", {"lora_name": adapter})
+            await self._client.call("/v1/unload_lora_adapter", {"lora_name": adapter})
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
-
-
-class Fleet:
-    """Servers, and the threads that wait for them."""
-
-    def __init__(self, clients: Sequence[Client]) -> None:
-        self._clients = clients
-        self.servers = [Server(client) for client in clients]
-        self.threads = ThreadPoolExecutor(_MAX_CALLS, "llmrl-vllm")
-
-    def each(self, work: Callable[[Server], T]) -> dict[str, T]:
-        """Runs `work` on all servers at once. The results are by address."""
-        return dict(zip((server.url for server in self.servers), self.threads.map(work, self.servers)))
-
-    def close(self) -> None:
-        for client in self._clients:
-            client.close()
-        self.threads.shutdown(wait=False, cancel_futures=True)

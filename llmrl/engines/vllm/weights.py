@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers.core_model_loading import revert_weight_conversion
+lazy from peft import get_peft_model_state_dict
 
 from llmrl.errors import UsageError
+from llmrl.models.internals import stays_in_fp32, with_original_names
 from llmrl.models.network import Network
 
 
@@ -34,7 +35,7 @@ def gather_weights(policy: Network, dtype: torch.dtype, *, adapter: bool, keep: 
             continue
         seen.add(id(tensor))
         # Buffers, and the few weights that a model holds in fp32 whatever its precision, stay as they are.
-        strict = set(policy.model._keep_in_fp32_modules_strict or ()).intersection(name.split("."))
+        strict = stays_in_fp32(policy.model, name)
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not strict:
             tensor = tensor.to(policy.dtype).to(dtype)
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -45,12 +46,10 @@ def gather_weights(policy: Network, dtype: torch.dtype, *, adapter: bool, keep: 
 
 def write_full(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
     """Under the names of the original checkpoint, which are those that vLLM knows."""
-    _write(folder / "model.safetensors", revert_weight_conversion(model, weights))
+    _write(folder / "model.safetensors", with_original_names(model, weights))
 
 
 def write_adapter(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
-    from peft import get_peft_model_state_dict
-
     wrapped = {f"base_model.model.{name}": weight for name, weight in weights.items()}
     # Left to decide about the embeddings, peft would ask the hub about the base model.
     adapter = get_peft_model_state_dict(model, wrapped, model.active_adapter, save_embedding_layers=False)

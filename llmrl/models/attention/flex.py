@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from llmrl.models.attention.interface import Scoring
+from llmrl.models.internals import of_any_length, recompile_limit
 from llmrl.types import Tree
 
 BLOCK = 128
@@ -23,7 +24,7 @@ class FlexLayout:
         padding = torch.arange(tokens, max(-(-tokens // BLOCK), 2) * BLOCK)
         self._tree = Tree(torch.cat([tree.positions, padding * 0]), torch.cat([tree.ends, padding + 1]))
         self._positions, self._ends = (
-            _any_length(values.int().to(device), 0) for values in (self._tree.positions, self._tree.ends)
+            of_any_length(values.int().to(device), 0) for values in (self._tree.positions, self._tree.ends)
         )
         self._blocks: dict[int | None, list[Tensor]] = {}
         self.positions = tree.positions.to(device)
@@ -35,7 +36,7 @@ class FlexLayout:
             self._blocks[scoring.window] = [each for grid in grids for each in _listed(grid, query.device)]
         heads, tokens, group, _ = query.shape
         padded = [self._padded(states) for states in (query.transpose(1, 2).flatten(0, 1), key, value)]
-        with torch._dynamo.config.patch(recompile_limit=_MAX_KERNELS):
+        with recompile_limit(_MAX_KERNELS):
             output = _kernel()(*padded, self._positions, self._ends, self._blocks[scoring.window], scoring)
         return output[0, :, :tokens].unflatten(0, (heads, group)).transpose(1, 2)
 
@@ -43,7 +44,7 @@ class FlexLayout:
         """Always a fresh, contiguous [1, heads, tokens, dim], since other strides would be compiled apart."""
         heads, tokens, dim = states.shape
         padding = states.new_zeros(1, heads, len(self._ends) - tokens, dim)
-        return _any_length(torch.cat([states[None], padding], 2).contiguous(), 2)
+        return of_any_length(torch.cat([states[None], padding], 2).contiguous(), 2)
 
 
 def visible_blocks(tree: Tree, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -64,12 +65,7 @@ def _listed(grid: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     """As a BlockMask holds it: how many blocks each row has, and their columns ahead of the others."""
     counts, columns = grid.sum(-1), grid.contiguous().argsort(dim=-1, descending=True, stable=True)
     counts, columns = (each[None, None].int().to(device) for each in (counts, columns))
-    return _any_length(counts, 2), _any_length(columns, 2, 3)
-
-
-def _any_length(tensor: Tensor, *dims: int) -> Tensor:
-    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
-    return tensor
+    return of_any_length(counts, 2), of_any_length(columns, 2, 3)
 
 
 def _attend(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llmrl.models.attention.interface import Scoring, additive_mask
+from llmrl.models.internals import softmax_backward
 from llmrl.types import Tree
 
 
@@ -97,9 +98,7 @@ class _TiledAttention(torch.autograd.Function):
             scores = scoring.cap(torch.bmm(queries, keys.mT))
             cap_slope = 1 - (scores / scoring.softcap).square() if scoring.softcap else None
             probabilities = _probabilities(scores, tile)
-            scores_grad = torch._softmax_backward_data(
-                torch.bmm(mixed_grad, _read(value, tile).mT), probabilities, -1, query.dtype
-            )
+            scores_grad = softmax_backward(torch.bmm(mixed_grad, _read(value, tile).mT), probabilities)
             if cap_slope is not None:
                 scores_grad *= cap_slope
             query_grad[:, tile.queries] = torch.bmm(scores_grad, keys).unflatten(1, (len(tile.mask), -1))

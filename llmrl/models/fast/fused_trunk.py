@@ -16,7 +16,8 @@ from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.fallback import passes_check
 from llmrl.models.fast.linear import product_of
 from llmrl.models.fast.mlp import LeanMLP
-from llmrl.models.fast.swapping import is_llama_shaped, is_patched
+from llmrl.models.fast.swapping import is_llama_shaped
+from llmrl.models.internals import is_patched
 from llmrl.models.network import Network
 from llmrl.models.probe import agree, probe_tokens
 from llmrl.models.trunk import hidden_states

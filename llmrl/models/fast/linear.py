@@ -1,4 +1,4 @@
-"""Faster linear layers for decoding on a CPU. These oneDNN operators are private, so only this file calls them."""
+"""Faster linear layers for decoding on a CPU."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llmrl.models.fast.lora import LeanLora
-from llmrl.models.fast.swapping import is_patched
 from llmrl.models.hardware import working_memory
+from llmrl.models.internals import cpu_has_reordered_linear, is_patched, reordered, reordered_linear
 
-_TYPICAL_ROWS = 32
 # Siblings that usually read the same input.
 _MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -41,7 +40,6 @@ class Product:
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = layers
-        self._multiply = torch.ops.mkldnn._linear_pointwise.default
         self.forget()
 
     def forget(self) -> None:
@@ -51,7 +49,7 @@ class Product:
 
     def _prepare(self) -> None:
         weights, biases, downs, ups = zip(*map(_parts, self._layers))
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights + downs), _TYPICAL_ROWS)
+        self._weight = reordered(torch.cat(weights + downs))
         self._up = torch.block_diag(*ups).T
         self._rank = len(self._up)
         self._bias = None if biases[0] is None else nn.functional.pad(torch.cat(biases), (0, self._rank))
@@ -61,7 +59,8 @@ class Product:
         """All the layers' outputs, side by side."""
         if self._weight is None:
             self._prepare()
-        product = self._multiply(inputs, self._weight, self._bias, "none", [], "")
+        assert self._weight is not None
+        product = reordered_linear(inputs, self._weight, self._bias)
         if not self._rank:
             return product
         base, low = product.tensor_split([-self._rank], -1)
@@ -106,9 +105,7 @@ def _siblings(name: str, layers: dict[str, Any]) -> list[str]:
 
 def reorder_linears(model: nn.Module, device: torch.device) -> list[Product]:
     """Swaps in reordered layers where the processor has the kernels and the copies fit."""
-    weight = next(model.parameters())
-    supported = device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
-    if not supported or (weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()):
+    if device.type != "cpu" or not cpu_has_reordered_linear(next(model.parameters()).dtype):
         return []
     linears: dict[str, Any] = {
         name: layer

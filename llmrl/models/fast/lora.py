@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from llmrl.models.fast.swapping import is_patched, replace_modules
+from llmrl.models.fast.swapping import replace_modules
+from llmrl.models.internals import is_patched
 
 
 class LeanLora(nn.Module):

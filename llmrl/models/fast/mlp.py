@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmrl.models.fast.swapping import is_llama_shaped, is_patched, replace_modules
+from llmrl.models.fast.swapping import is_llama_shaped, replace_modules
+from llmrl.models.internals import is_patched
 
 
 class LeanMLP(nn.Module):

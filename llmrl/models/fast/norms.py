@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmrl.models.fast.swapping import is_patched, replace_modules
+from llmrl.models.fast.swapping import replace_modules
+from llmrl.models.internals import is_patched
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -13,11 +13,6 @@ def is_llama_shaped(module: nn.Module) -> bool:
     return type(module).__module__ in _LLAMA_SHAPED
 
 
-def is_patched(module: nn.Module) -> bool:
-    """Whether someone has added a hook to it, or replaced its forward pass."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
-
-
 def replace_modules(model: nn.Module, wanted: Callable[[Any], bool], stand_in: Callable[[Any], nn.Module]) -> None:
     for name, module in list(model.named_modules()):
         if wanted(module):

@@ -1,0 +1,66 @@
+"""Checks targets that may come from a user's own loop."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmrl.errors import UsageError
+from llmrl.types import Episode, Target
+
+
+def checked_episodes(episodes: Sequence[Episode]) -> list[Episode]:
+    if isinstance(episodes, Episode):
+        raise UsageError("Expected a list of episodes. Put a single one in brackets.")
+    listed = list(episodes)
+    for index, episode in enumerate(listed):
+        if not isinstance(episode, Episode):
+            raise UsageError(
+                f"Expected a flat list of episodes from sample() or episode(), but item {index} is {episode!r:.60}."
+            )
+        if not episode.num_actions:
+            raise UsageError(f"Episode {index} has no actions.")
+    return listed
+
+
+def checked_targets(targets: Sequence[Target], *, has_critic: bool) -> list[Target]:
+    """The same targets, with each of their numbers as a finite tensor of [actions] on the CPU."""
+    if isinstance(targets, Target):
+        raise UsageError("Expected a list of targets. Put a single one in brackets.")
+    listed = list(targets)
+    for index, target in enumerate(listed):
+        if not isinstance(target, Target):
+            raise UsageError(f"Expected a flat list of Target(episode, advantage), but item {index} is {target!r:.60}.")
+    checked_episodes([target.episode for target in listed])
+    with_returns = {target.returns is not None for target in listed}
+    if True in with_returns and not has_critic:
+        raise UsageError("Targets with returns train a critic, and only a PPOConfig gives the session one.")
+    if len(with_returns) > 1:
+        raise UsageError("Some of these targets have returns and some have none. Pass them in separate calls.")
+    names = [field.name for field in fields(Target)[1:]]
+    return [
+        replace(target, **{name: _per_action(target, name, index) for name in names})
+        for index, target in enumerate(listed)
+    ]
+
+
+def _per_action(target: Target, name: str, index: int) -> Any:
+    given, count = getattr(target, name), target.episode.num_actions
+    if given is None and name != "advantages":
+        return None
+    try:
+        values: Tensor = torch.as_tensor(given).detach().float().cpu()
+    except TypeError, ValueError, RuntimeError:
+        raise UsageError(f"Target {index}: {name} must be a number or a tensor, not {given!r:.60}.") from None
+    if values.shape not in ((), (count,)):
+        raise UsageError(
+            f"Target {index}: {name} has shape {list(values.shape)}, but its episode has {count} actions. "
+            "Give one number, or one for each action."
+        )
+    if not values.isfinite().all():
+        raise UsageError(
+            f"Target {index}: {name} is not finite. Dividing by the deviation of a tied group is a common cause."
+        )
+    return values.expand(count)

@@ -1,0 +1,37 @@
+"""What training asks of the weights, whether each rank holds them all or a slice."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor, nn
+
+
+class Weights(Protocol):
+    """Every rank must make the same calls."""
+
+    # The trained fp32 weights, as "policy.model.…", "policy.value_head.…", "critic.model.…" and "critic.value_head.…".
+    masters: dict[str, nn.Parameter]
+    version: int  # changes whenever the weights may have
+
+    def sum_gradients(self) -> None:
+        """Leaves the sum of all ranks' gradients in the masters."""
+
+    def drop_gradients(self) -> None: ...
+
+    def refresh(self) -> None:
+        """Brings the networks up to date after an optimizer step."""
+
+    def restore_model(self) -> None:
+        """Leaves the current weights in the user's model."""
+
+    def in_model(self, *, changed: bool = False) -> AbstractContextManager[None]:
+        """Within the block, the user's model holds the current weights. With `changed`, it then hands them back."""
+
+    def in_engine(self) -> AbstractContextManager[None]:
+        """Within the block, an engine in this process can read the whole policy."""
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """A master, or optimizer state shaped like one, in full."""
+
+    def part(self, tensor: Tensor, master: nn.Parameter) -> Tensor:
+        """The inverse of `whole`."""

@@ -1,0 +1,300 @@
+"""The one way to a model that is being trained: sample, score, forward and backward, step, save."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmrl.algorithms import algorithm_for
+from llmrl.algorithms.algorithm import Measured
+from llmrl.algorithms.objective import LossSettings, Objective, summarise
+from llmrl.algorithms.targets import checked_episodes, checked_targets
+from llmrl.chat import ChatFormat
+from llmrl.config import GRPOConfig, TrainingConfig
+from llmrl.data.tasks import TaskReader
+from llmrl.distributed.ranks import Ranks
+from llmrl.distributed.replicated import ReplicatedWeights
+from llmrl.distributed.weights import Weights
+from llmrl.engines.local import local_engine
+from llmrl.errors import UsageError
+from llmrl.learner.gradients import Gradients
+from llmrl.learner.optimizer import Optimizer, OptimizerSettings
+from llmrl.learner.passes import Passes
+from llmrl.models.hardware import compute_dtype, reuse_freed_memory
+from llmrl.models.internals import edit_counts
+from llmrl.models.loading import ModelSource, without_wrapper
+from llmrl.models.network import Network, Networks, Outputs
+from llmrl.models.trainable import AdapterSettings, adapter_to_add, default_learning_rate, load_trainable
+from llmrl.rollout.sampler import RolloutSettings, Sampler
+from llmrl.runs.checkpoint import Store
+from llmrl.seeds import derive_seed
+from llmrl.types import Episode, Prompt, Target, Task
+lazy from llmrl.distributed.sharded import ShardedWeights
+lazy from llmrl.engines.vllm.engine import VllmEngine, VllmSettings
+
+
+class Session:
+    """A policy with its sampler and optimizer, for a loop of your own. Both trainers are written on it.
+
+    On several ranks, every rank makes the same calls with the same arguments, and gets the same results. The
+    session shares the work out.
+
+    Args:
+        model: A hub name, a folder or a loaded model, with or without an adapter. A loaded one is trained in place.
+        args: A trainer's config. Its options for the model, prompts, sampling, loss and optimizer are read.
+        processing_class: The tokenizer; the model's own if unset.
+        peft_config: An adapter to add, in place of the one that `use_peft` describes.
+        max_length: The longest sequence to come, which lets a model with longrope take the packed path.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingConfig | None = None,
+        processing_class: Any = None,
+        peft_config: Any = None,
+        *,
+        max_length: int | None = None,
+    ) -> None:
+        args = GRPOConfig() if args is None else args
+        if not isinstance(args, TrainingConfig):
+            raise UsageError(f"Session takes llmrl.GRPOConfig or llmrl.PPOConfig, not {type(args)}.")
+        optimizer_settings = args.select(OptimizerSettings)
+        self.args, self.ranks, self.algorithm = args, Ranks.join(), algorithm_for(args)
+        algorithm, device = self.algorithm, self.ranks.device
+        reuse_freed_memory(device)
+
+        source = model if isinstance(model, ModelSource) else ModelSource(model, args.model_init_kwargs)
+        self.processing_class = source.tokenizer(processing_class)
+        self._chat = ChatFormat(self.processing_class, args.chat_template_kwargs)
+        adapter = adapter_to_add(source, peft_config, args.select(AdapterSettings))
+        dtype = compute_dtype(args.precision, device)
+        # A model that is to be sharded may not fit on one device.
+        self.model = load_trainable(
+            source, adapter, args.seed, dtype, torch.device("cpu") if self.ranks.shards else device
+        )
+        self.learning_rate = default_learning_rate(self.model) if args.learning_rate is None else args.learning_rate
+
+        policy = Network.of(without_wrapper(self.model), dtype, max_length)
+        # The engine copies the policy's modules before they are checkpointed or sharded.
+        engine = None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, device)
+        reference = policy.fork("reference") if args.beta else None
+        self.networks = Networks(policy, reference, algorithm.add_critic(policy, self.processing_class, max_length))
+        self.networks.prepare(device, checkpointing=args.gradient_checkpointing)
+
+        self._passes = Passes(policy, self.ranks, args.max_tokens_per_batch, checkpointing=args.gradient_checkpointing)
+        placement = ShardedWeights if self.ranks.shards else ReplicatedWeights
+        self.weights: Weights = placement(self.ranks, self.model, self.networks)
+        self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
+        self._gradients = Gradients(self.networks, self.weights, self._passes)
+        self.store = Store(self.model, self.processing_class, self.networks, self.weights, self.optimizer, self.ranks)
+
+        engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
+        self.sampler = Sampler(engine, self._chat, self.model, policy.traits.context)
+        self._engine_version: int | None = None
+        self._edits = edit_counts(self.model)
+        self._rollouts = self._steps = 0
+
+    # Sampling
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt | Mapping[str, Any]],
+        *,
+        num_generations: int | None = None,
+        max_completion_length: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> list[list[Episode]]:
+        """A list of episodes for each prompt, from the current weights. A prompt is text, messages or a dataset's row.
+
+        Unset options are the config's. Temperature 0 is greedy. Without `seed`, each call draws afresh.
+        """
+        given = {
+            "num_generations": num_generations,
+            "max_completion_length": max_completion_length,
+            "temperature": temperature,
+        }
+        settings = self.args.select(RolloutSettings, **{k: v for k, v in given.items() if v is not None})
+        if settings.temperature not in (0, 1) and not self.sampler.engine.reports_tempered:
+            raise UsageError("To sample at this temperature, restart vLLM with --logprobs-mode processed_logprobs.")
+        tasks = self._tasks(prompts, settings.max_completion_length)
+        self.ranks.require_equal("prompts", hash(tuple(task.prompt_ids for task in tasks)))
+        if seed is None:
+            seed, self._rollouts = rollout_seed(self.args.seed, self._rollouts), self._rollouts + 1
+        own_tasks, seeds = self.ranks.share(tasks), [derive_seed(seed, n) for n in self.ranks.share(range(len(tasks)))]
+        with self.sampling() as sampler:
+            groups = self.ranks.merge(self.ranks.gather(lambda: sampler.sample(own_tasks, seeds, settings)))
+        return [[replace(episode, version=self.weights.version) for episode in group] for group in groups]
+
+    @contextmanager
+    def sampling(self) -> Iterator[Sampler]:
+        """This rank's sampler, with the current weights.
+
+        They reach the engine here and not after the update, so that an engine's failure cannot cost a finished step.
+        """
+        self._notice_edits()
+        engine = self.sampler.engine
+        if self._engine_version != self.weights.version:
+            engine.load_weights()
+            self._engine_version = self.weights.version
+        with self.weights.in_engine() if engine.is_local else nullcontext():
+            try:
+                yield self.sampler
+            finally:
+                engine.free_memory()
+
+    def episode(self, prompt: Prompt | Mapping[str, Any], reply: str) -> Episode:
+        """An episode in which the model gives `reply` and then stops. Advantage 1 trains on it as given."""
+        if not isinstance(reply, str):
+            raise UsageError(f"A reply is text, not {reply!r:.60}.")
+        (task,) = self._tasks([prompt], 0)
+        ids, context = self._chat.encode_reply(task, reply, self.sampler.stop_ids), self.networks.policy.traits.context
+        if context is not None and len(task.prompt_ids) + len(ids) > context:
+            raise UsageError(
+                f"A prompt of {len(task.prompt_ids)} tokens and a reply of {len(ids)} do not fit the model's "
+                f"context of {context}."
+            )
+        return Episode(
+            task.prompt_ids, ids, tuple(range(len(ids))), (), [{"role": "assistant", "content": reply}], "stop"
+        )
+
+    def _tasks(self, prompts: Sequence[Prompt | Mapping[str, Any]], room: int) -> list[Task]:
+        context = self.networks.policy.traits.context
+        own = {"name": "prompts", "chat": self._chat, "context": context, "max_completion_length": room}
+        return self.args.select(TaskReader, **own, skip_long_prompts=False).read_prompts(prompts)
+
+    # Scoring
+
+    def logprobs(self, episodes: Sequence[Episode], *, reference: bool = False) -> list[Tensor]:
+        """Each episode's [actions], at the temperature that it was drawn with, under the policy or the reference."""
+        if reference and self.networks.reference is None:
+            raise UsageError("No reference is kept while beta is 0.")
+        self._notice_edits()
+        return self._score(checked_episodes(episodes), self.networks.reference if reference else None)
+
+    def _score(self, episodes: Sequence[Episode], network: Network | None = None) -> list[Tensor]:
+        outputs = self._passes.measure(network or self.networks.policy, episodes)
+        return [each.logprobs for each in outputs if each.logprobs is not None]
+
+    def measure(self, episodes: Sequence[Episode], *, with_policy: bool = True) -> list[Measured]:
+        """What the policy, any reference and any critic make of each episode."""
+        self._notice_edits()
+        networks, episodes = self.networks, checked_episodes(episodes)
+        policy, reference, critic = (
+            self._passes.measure(network, episodes) if network else [Outputs()] * len(episodes)
+            for network in (networks.policy if with_policy else None, networks.reference, networks.critic)
+        )
+        return [
+            Measured(episode, own.logprobs, start.logprobs, valued.values if networks.critic else own.values)
+            for episode, own, start, valued in zip(episodes, policy, reference, critic)
+        ]
+
+    # Learning
+
+    def forward_backward(
+        self, targets: Sequence[Target], *, beta: float | None = None, critic_only: bool = False
+    ) -> dict[str, float]:
+        """Adds the gradient of the config's loss, normalised over these targets, and returns its metrics.
+
+        `beta` stands in for the config's. With `critic_only`, the policy gets no gradient.
+        """
+        targets = checked_targets(targets, has_critic=self.networks.valued is not None)
+        if beta and self.networks.reference is None:
+            raise UsageError("No reference is kept while the config's beta is 0. Give it a starting value.")
+        self._require_same_targets(targets)
+        if not targets:
+            return summarise({}, 0, 0)
+        self._notice_edits()
+        self.optimizer.make_state()
+        beta = self.args.beta if beta is None else beta
+        objective = Objective(self._completed(targets), self.args.select(LossSettings), beta, critic_only=critic_only)
+        sums = self._gradients.add(objective)
+        return summarise(sums, sum(episode.num_actions for episode in objective.episodes), len(objective.episodes))
+
+    def _require_same_targets(self, targets: Sequence[Target]) -> None:
+        if self.ranks.size > 1:
+            episodes = hash(tuple((target.episode.prompt_ids, target.episode.completion_ids) for target in targets))
+            sizes = [float(torch.as_tensor(target.advantages).abs().sum()) for target in targets]
+            self.ranks.require_equal("episodes", (episodes, [size > 0 for size in sizes]))
+            self.ranks.require_equal("advantages", sum(sizes), lambda a, b: math.isclose(a, b, rel_tol=1e-5))
+
+    def _completed(self, targets: list[Target]) -> list[Target]:
+        """With whatever the loss needs and the caller has left out."""
+        for index, target in enumerate(targets):
+            # The trust region is around the weights that drew the episode.
+            if target.old_logprobs is None and target.episode.version not in (None, self.weights.version):
+                targets[index] = replace(target, old_logprobs=torch.tensor(target.episode.logprobs))
+        if self.networks.reference is None:
+            return [replace(target, reference_logprobs=None) for target in targets]
+        lacking = [index for index, target in enumerate(targets) if target.reference_logprobs is None]
+        if lacking and self.args.kl_in == "reward":
+            raise UsageError(
+                "kl_in=reward puts the KL term in the advantages, which are yours. Subtract it, and pass "
+                "logprobs(episodes, reference=True) as each target's reference_logprobs; or set kl_in=loss."
+            )
+        for index, logprobs in zip(
+            lacking, self._score([targets[n].episode for n in lacking], self.networks.reference)
+        ):
+            targets[index] = replace(targets[index], reference_logprobs=logprobs)
+        return targets
+
+    def optim_step(self, *, step: int | None = None) -> dict[str, float]:
+        """Applies and clears the gradients. If every advantage was 0, or a gradient is not finite, nothing moves.
+
+        Each call is a step of the learning-rate schedule, unless `step`, counted from 1, says where on it this is.
+        """
+        if not self._gradients.losses:
+            raise UsageError("There are no gradients to apply. Call forward_backward with at least one target first.")
+        self._gradients.repair()
+        self._steps = self._steps + 1 if step is None else step
+        self.optimizer.seek(self._steps - 1)
+        try:
+            return self.optimizer.update()
+        finally:
+            self.zero_grad()
+            self._edits = edit_counts(self.model)
+
+    def zero_grad(self) -> None:
+        """Drops the gradients without applying them."""
+        self._gradients.clear()
+
+    # The model
+
+    def save_model(self, output_dir: str | Path) -> None:
+        """Writes the model (or adapter), its tokenizer and any critic, for plain transformers or peft to open."""
+        self._notice_edits()
+        self.store.save_model(Path(output_dir).expanduser(), replace=False)
+
+    @contextmanager
+    def whole_model(self) -> Iterator[Any]:
+        """`self.model` with the current weights, even under FSDP2. Training goes on from what it then holds."""
+        with self.weights.in_model(changed=True):
+            yield self.model
+        self._edits = edit_counts(self.model)
+
+    def adopt_model(self) -> None:
+        """Goes on from whatever `self.model` holds. Only edits through `.data` go unnoticed without this call."""
+        with self.whole_model():
+            pass
+
+    def restart(self) -> None:
+        """Forgets the gradients, Adam's moments and the place in the schedule."""
+        self.adopt_model()
+        self.zero_grad()
+        self.optimizer.reset()
+        self._steps = 0
+
+    def _notice_edits(self) -> None:
+        """The user may have written to `self.model`, of which the networks and the engine can hold copies."""
+        if self._edits != edit_counts(self.model):
+            self.adopt_model()
+
+
+def rollout_seed(seed: int, step: int, attempt: int = 0) -> int:
+    return derive_seed(seed, "rollout", step, attempt)

@@ -1,0 +1,81 @@
+"""Each private API that llmrl uses still does what llmrl takes it to do."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import llmrl
+from llmrl.models import internals
+from tests.tiny import make_model, relative_error
+
+
+def test_no_other_file_reaches_into_a_library():
+    private = re.compile(r"(?<!self)(?<!super\(\))\._(?!_|replace\b|asdict\b)\w+")
+    files = [path for path in Path(llmrl.__file__).parent.rglob("*.py") if path != Path(internals.__file__)]
+    assert [(path.name, use) for path in files for use in private.findall(path.read_text())] == []
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of processor features")
+def test_processor_features():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    assert internals.cpu_has_bf16() == ("avx512_bf16" in flags)
+    assert internals.cpu_has_reordered_linear(torch.float32) == ("avx2" in flags)
+
+
+@pytest.mark.skipif(not internals.cpu_has_reordered_linear(torch.float32), reason="needs oneDNN and AVX2")
+def test_reordered_linear():
+    layer, inputs = nn.Linear(24, 40).requires_grad_(False), torch.randn(5, 24)
+    actual = internals.reordered_linear(inputs, internals.reordered(layer.weight), layer.bias)
+    assert relative_error(actual, layer(inputs)) < 1e-6
+
+
+def test_softmax_backward():
+    scores, output_grad = torch.randn(3, 7, requires_grad=True), torch.randn(3, 7)
+    (expected,) = torch.autograd.grad(scores.softmax(-1), scores, output_grad)
+    assert relative_error(internals.softmax_backward(output_grad, scores.softmax(-1)), expected) < 1e-6
+
+
+def test_marked_lengths_share_a_kernel_and_the_limit_holds():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda g, _: graphs.append(g) or g, dynamic=False, fullgraph=True)
+    with internals.recompile_limit(1):
+        for length in (3, 4, 5):
+            double(internals.of_any_length(torch.ones(length), 0))
+        assert len(graphs) == 1
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+            double(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook])
+def test_hooks_are_seen(register):
+    layer = nn.Linear(2, 2)
+    with register(layer, print):
+        assert internals.is_patched(layer)
+    assert not internals.is_patched(layer)
+
+
+def test_edits_are_counted():
+    layer = nn.Linear(2, 2)
+    before = internals.edit_counts(layer)
+    layer(torch.ones(2)).sum().backward()
+    assert internals.edit_counts(layer) == before
+    layer.load_state_dict(layer.state_dict())
+    assert internals.edit_counts(layer) != before
+
+
+def test_what_a_model_says_of_itself():
+    model = make_model()
+    assert internals.layer_class_names(model) == {"LlamaDecoderLayer"}
+    assert internals.attention_implementation(model) == "eager"
+    experts = make_model("glm4_moe", n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
+    assert internals.stays_in_fp32(experts, "model.layers.1.mlp.gate.e_score_correction_bias")
+    assert not internals.stays_in_fp32(experts, "lm_head.weight")
+
+
+def test_fused_experts_get_their_original_names_back(tmp_path):
+    model = make_model("qwen3_moe")
+    names = internals.with_original_names(model, model.state_dict())
+    assert "model.layers.0.mlp.experts.3.up_proj.weight" in names.keys() - model.state_dict().keys()
