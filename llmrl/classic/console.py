@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from datetime import timedelta
 
 import gymnasium as gym
 import numpy as np
-from rich import progress as bars
-from rich.console import Console
 
 from llmrl.classic.config import Config, NeuralConfig, TabularConfig
 from llmrl.classic.environments import make_mdp
 from llmrl.classic.result import History, Progress, Result
+from llmrl.progress import Screen
 
 _RECENT_EPISODES = 50
 _SECONDS_BETWEEN_LINES = 5
@@ -21,21 +21,20 @@ _SAMPLED_STARTS = 200
 @contextmanager
 def progress_bar(title: str, config: Config) -> Iterator[Progress]:
     """A live bar in a terminal, and a line every few seconds in a log."""
-    console = Console(stderr=True)
-    columns = bars.BarColumn(), bars.TimeRemainingColumn(), bars.TextColumn("{task.fields[status]}")
-    interval = 0.1 if console.is_terminal else _SECONDS_BETWEEN_LINES
-    with bars.Progress(title, *columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, due = bar.add_task(title, total=None, status=""), time.monotonic() + interval
+    with closing(Screen(stderr=True, transient=True)) as screen:
+        interval = 0.1 if screen.is_live else _SECONDS_BETWEEN_LINES
+        started = shown = time.monotonic()
 
         def show(history: History) -> None:
-            nonlocal due
-            if time.monotonic() < due:
+            nonlocal shown
+            if time.monotonic() < shown + interval:
                 return
-            due = time.monotonic() + interval
+            shown = time.monotonic()
             completed, total, status = _status(history, config)
-            bar.update(task, completed=completed, total=total, status=status)
-            if not console.is_terminal:
-                console.out(status)
+            if total is not None:
+                left = (shown - started) * max(total - completed, 0) / completed
+                status = f"{timedelta(seconds=round(left))} left, {status}"
+            screen.progress(title, status, completed, total)
 
         yield show
 

@@ -9,11 +9,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
+from jsonargparse import ArgumentParser, Namespace
 
 from llmrl import classic
 from llmrl.classic import config as configs
 from llmrl.errors import UsageError
+from llmrl.progress import expendable_output
 
 
 class Algorithm(NamedTuple):
@@ -46,6 +47,7 @@ _EVALUATE = "score a saved policy"
 _SETTINGS_FILE = "config.yaml"
 
 
+@expendable_output()
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="llmrl classic", description="Tabular and control algorithms.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="ALGORITHM")
@@ -77,8 +79,8 @@ def _training_parser(name: str) -> ArgumentParser:
     parser.add_argument("--overwrite", action="store_true", help="Replace a run that is already in output_dir.")
     if algorithm.predicts:
         parser.add_argument("--policy", type=str | None, help="A tabular run's folder. By default, random actions.")
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser.add_class_arguments(algorithm.config, as_group=False)
+    for field in fields(algorithm.config):
+        parser.add_argument(f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"])
     return parser
 
 

@@ -5,9 +5,8 @@ import difflib
 import math
 import operator
 import os
-import types
-from collections.abc import Collection, Iterable
-from typing import Any, Literal, Union, get_args, get_origin
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin
 
 from llmrl.errors import UsageError
 
@@ -56,7 +55,10 @@ def option(
     at_most: float | None = None,
     free_on_resume: bool = False,
 ) -> Any:
-    """A documented field. `free_on_resume` marks one that a resumed run may change."""
+    """A documented field. `free_on_resume` marks one that a resumed run may change.
+
+    The bounds of a list hold for each item. A number must be finite, unless `at_most` is `math.inf`.
+    """
     bounds = {words: bound for words, bound in zip(_BOUNDS, (at_least, above, at_most)) if bound is not None}
     return dataclasses.field(
         default=default, metadata={"help": help, "bounds": bounds, "free_on_resume": free_on_resume}
@@ -69,57 +71,94 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+def refuse_unknown(
+    names: Iterable[str], known: Collection[str], advice: Mapping[str, str] = _TRL_ADVICE, command: str = "llmrl grpo"
+) -> None:
+    """`advice` says what to do instead of passing another library's option. `command --help` lists the known ones."""
     for name in names:
         if name in known:
             continue
-        if name in _TRL_ADVICE:
-            raise UsageError(f"{name} is not an option here: {_TRL_ADVICE[name]}.")
-        raise UsageError(f"Unknown option {name}.{suggestion(name, known) or ' `llmrl grpo --help` lists them.'}")
+        if name in advice:
+            raise UsageError(f"{name} is not an option here: {advice[name]}.")
+        raise UsageError(f"Unknown option {name}.{suggestion(name, known) or f' `{command} --help` lists them.'}")
+
+
+def _unaliased(kind: Any) -> Any:
+    """`get_origin` and `get_args` do not see through `type X = ...`."""
+    return _unaliased(kind.__value__) if isinstance(kind, TypeAliasType) else kind
 
 
 def _has_type(value: Any, kind: Any) -> bool:
+    kind = _unaliased(kind)
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
+    if origin is Union:
         return any(_has_type(value, argument) for argument in arguments)
     if origin is Literal:
         return value in arguments
-    if origin is list:
-        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
+    if origin in (list, tuple):
+        return isinstance(value, origin) and all(_has_type(item, arguments[0]) for item in value)
     if kind in (int, float):
         return isinstance(value, int | kind) and not isinstance(value, bool) and math.isfinite(value)
     return isinstance(value, origin or kind)
 
 
 def type_name(kind: Any) -> str:
-    if get_origin(kind) in (Union, types.UnionType, Literal):
-        return " | ".join(type_name(argument) for argument in get_args(kind))
+    kind = _unaliased(kind)
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, Literal):
+        return " | ".join(type_name(argument) for argument in arguments)
+    if origin in (list, tuple):
+        return f"list[{type_name(arguments[0])}]"
     if kind is type(None):
         return "null"
     return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
 
 
 def _check_field(field: dataclasses.Field, value: Any) -> None:
+    bounds = field.metadata["bounds"]
+    if isinstance(value, float) and value == bounds.get("at most") == math.inf:
+        return
     if not _has_type(value, field.type):
         raise UsageError(f"{field.name} must be {type_name(field.type)}, not {value!r}.")
-    for words, bound in field.metadata["bounds"].items():
-        if isinstance(value, int | float) and not _BOUNDS[words](value, bound):
-            raise UsageError(f"{field.name} must be {words} {bound}, not {value!r}.")
+    many = isinstance(value, list | tuple)
+    for words, bound in bounds.items():
+        for item in value if many else [value]:
+            if isinstance(item, int | float) and not _BOUNDS[words](item, bound):
+                raise UsageError(f"{'Each of ' if many else ''}{field.name} must be {words} {bound}, not {item!r}.")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, kind: Any = None) -> Any:
+    """Paths become strings, NumPy's values Python's, and a list or a tuple whichever of the two `kind` is."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return list(value) if isinstance(value, tuple) else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return (tuple if get_origin(_unaliased(kind)) is tuple else list)(map(_plain, value))
+    return value
 
 
 class Checked(type):
-    """Checks a dataclass's arguments, and lays them over the class's `presets[preset]`."""
+    """Checks a dataclass's arguments, and lays them over the class's `presets[preset]`.
+
+    A subclass that only changes a default, as in `gamma: float = 0.97`, keeps that option's help and bounds.
+    A class may set its own `advice` and `command`, for `refuse_unknown`.
+    """
+
+    advice: Mapping[str, str] = _TRL_ADVICE
+    command = "llmrl grpo"
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        super().__init__(name, bases, namespace)
+        for base in filter(dataclasses.is_dataclass, reversed(bases)):
+            for field in dataclasses.fields(base):
+                if field.name in namespace and not isinstance(namespace[field.name], dataclasses.Field):
+                    setattr(cls, field.name, dataclasses.field(default=namespace[field.name], metadata=field.metadata))
 
     def __call__(cls: Any, **given: Any) -> Any:
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        refuse_unknown(given, fields)
-        given = {name: _plain(value) for name, value in given.items()}
+        refuse_unknown(given, fields, cls.advice, cls.command)
+        given = {name: _plain(value, fields[name].type) for name, value in given.items()}
         for name, value in given.items():
             _check_field(fields[name], value)
         preset = cls.presets[given["preset"]] if given.get("preset") else {}

@@ -1,4 +1,4 @@
-"""Progress on the terminal: a live bar there, and plain lines anywhere else."""
+"""What a training run says on the terminal."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -6,9 +6,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column
+from llmrl.progress import Screen
 
 _COLUMNS = {
     "length": ("completions/mean_length", ".0f"),
@@ -26,12 +24,11 @@ def printable(text: str) -> str:
 
 class Display:
     def __init__(self, enabled: bool = True) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not enabled)
-        self._bar: Progress | None = None
+        self._screen = Screen(enabled=enabled)
         self._durations: deque[float] = deque(maxlen=10)
 
     def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(printable(text), style=style)
+        self._screen.say(printable(text), style)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", style="yellow")
@@ -42,21 +39,7 @@ class Display:
         left = timedelta(seconds=round(fmean(self._durations) * (total - step)))
         lead = f"reward {'-' if reward is None else format(reward, '.3f')}  {left} left  step {step}/{total}"
         rest = "  ".join(f"{label} {metrics[key]:{form}}" for label, (key, form) in _COLUMNS.items() if key in metrics)
-        if not self._console.is_interactive:
-            self.say(f"{lead}  {rest}  {metrics['step_time']:.1f} s")
-            return
-        if self._bar is None:
-            columns = (
-                TextColumn("{task.description}", style="bold", markup=False),
-                BarColumn(bar_width=12),
-                TextColumn("{task.fields[rest]}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
-            )
-            self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True)
-            self._bar.add_task(lead, total=total, rest=rest)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], description=lead, completed=step, rest=rest, refresh=True)
+        self._screen.progress(lead, f"{rest}  {metrics['step_time']:.1f} s", step, total)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
+        self._screen.close()

@@ -1,8 +1,14 @@
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from llmrl import classic
 from llmrl.classic import DQNConfig, GRPOConfig, MonteCarloConfig, PPOConfig, TDControlConfig, make_env
+from llmrl.config.options import Checked, option
 from llmrl.errors import RunError, UsageError
 
 
@@ -49,6 +55,29 @@ def test_environments_that_cannot_be_used(learn, env, message):
 def test_bad_settings(config, name, value):
     with pytest.raises(UsageError, match=name):
         config(**{name: value})
+
+
+def test_settings_may_come_from_numpy():
+    config = PPOConfig(epochs=np.int64(3), gamma=np.float32(0.5), hidden_sizes=[np.int32(8)], max_grad_norm=math.inf)
+    assert repr(config) == repr(replace(config, epochs=3, gamma=0.5, hidden_sizes=(8,)))
+    assert config.hidden_sizes == (8,)
+
+
+def test_an_unknown_setting_gets_no_advice_about_language_models():
+    with pytest.raises(UsageError, match="llmrl classic ALGORITHM --help"):
+        PPOConfig(top_k=1)
+
+
+def test_options_see_through_type_aliases():
+    type Colour = Literal["red", "green"]
+
+    @dataclass
+    class Paint(metaclass=Checked):
+        colours: Colour | list[Colour] = option("red", "")
+
+    assert Paint(colours=("green",)).colours == ["green"]
+    with pytest.raises(UsageError, match=r"must be red \| green \| list\[red \| green\], not 'blue'"):
+        Paint(colours="blue")
 
 
 def test_a_time_limit_can_be_longer_than_the_default():

@@ -1,3 +1,8 @@
+import os
+import pty
+import subprocess
+import sys
+
 import pytest
 
 from llmrl.reporting.diagnosis import Diagnosis
@@ -25,6 +30,61 @@ def test_markup_and_escape_codes_stay_text(capsys, monkeypatch, terminal):
 def test_plain_lines_lead_with_reward_and_time_left(capsys):
     Display().step(HEALTHY, total=5)
     assert capsys.readouterr().out == "reward 0.500  0:02:00 left  step 1/5  truncated 10%  entropy 1.00  30.0 s\n"
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    display = Display()
+    for step in (1, 2):
+        display.step(HEALTHY | {"step": step}, total=5)
+    display.close()
+    shown = capsys.readouterr().out
+    assert "step 2/5" in shown and "━" in shown and shown.count("\n") == 1
+
+
+# Each says something, waits until its watcher has left, and goes on. Finishing exits with 7.
+WATCHED = {
+    "display": f"""
+from llmrl.reporting.display import Display
+display = Display()
+display.step({HEALTHY}, total=5)
+input()
+display.step({HEALTHY}, total=5)
+display.warn("nobody reads this")
+display.close()
+print("nor this", file=sys.stderr)
+""",
+    "print": """
+from llmrl.progress import expendable_output
+with expendable_output():
+    print("started", flush=True)
+    input()
+    print("x" * 100_000)
+""",
+    "buffered print": """
+from llmrl.progress import expendable_output
+with expendable_output():
+    print("started", flush=True)
+    input()
+    print("no newline", end="")
+""",
+}
+
+
+@pytest.mark.parametrize("connect", [os.pipe, pty.openpty])
+@pytest.mark.parametrize("program", WATCHED)
+def test_losing_the_display_changes_nothing(program, connect, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    watcher, output = connect()
+    command = [sys.executable, "-c", f"import sys\n{WATCHED[program]}\nsys.exit(7)"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as process:
+        os.close(output)
+        assert os.read(watcher, 1)
+        os.close(watcher)
+        process.communicate(b"\n")
+    assert process.returncode == 7
 
 
 @pytest.mark.parametrize(
