@@ -7,3 +7,7 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """Something went wrong while a run was under way: a reward, an engine or the optimisation itself."""
+
+
+class RewardError(RunError):
+    """A reward failed, or returned what cannot be used."""

@@ -25,6 +25,7 @@ from llmrl.errors import UsageError
 from llmrl.learner.gradients import Gradients
 from llmrl.learner.optimizer import Optimizer, OptimizerSettings
 from llmrl.learner.passes import Passes
+from llmrl.learner.value_scale import standardise_value_head
 from llmrl.models.hardware import compute_dtype, reuse_freed_memory
 from llmrl.models.internals import edit_counts
 from llmrl.models.loading import ModelSource, without_wrapper
@@ -186,6 +187,8 @@ class Session:
         """What the policy, any reference and any critic make of each episode."""
         self._notice_edits()
         networks, episodes = self.networks, checked_episodes(episodes)
+        if networks.valued is not None:
+            standardise_value_head(networks.valued, episodes, self._passes, self.weights)
         policy, reference, critic = (
             self._passes.measure(network, episodes) if network else [Outputs()] * len(episodes)
             for network in (networks.policy if with_policy else None, networks.reference, networks.critic)
@@ -214,6 +217,8 @@ class Session:
         self.optimizer.make_state()
         beta = self.args.beta if beta is None else beta
         objective = Objective(self._completed(targets), self.args.select(LossSettings), beta, critic_only=critic_only)
+        if objective.trains_critic and self.networks.valued is not None:
+            standardise_value_head(self.networks.valued, objective.episodes, self._passes, self.weights)
         sums = self._gradients.add(objective)
         return summarise(sums, sum(episode.num_actions for episode in objective.episodes), len(objective.episodes))
 

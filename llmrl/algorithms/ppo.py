@@ -13,13 +13,6 @@ from llmrl.models.loading import ModelSource
 from llmrl.models.network import Network
 from llmrl.types import Group, Target
 
-_SAMPLE_TEXT = (
-    "The ferry left at 7:45, late as usual, and nobody seemed to mind. Is it far? About 32 miles, she said; we "
-    "should be there by noon. I thought the trip was wonderful, though the coffee was awful.\n\nTo find the total, "
-    "first add 19 and 26, then divide by 5. So the answer is 9.\n\ndef area(width, height):\n    return width * height"
-    "\n\nSorry, I cannot help with that. Here are three things that you could try instead: rest, water and a walk."
-)
-
 
 class PPO(Algorithm):
     config: PPOConfig
@@ -63,13 +56,12 @@ class PPO(Algorithm):
         return super().learning_rates(policy_rate) | rates
 
     def add_critic(self, policy: Network, tokenizer: Any, max_length: int | None) -> Network | None:
-        sample_ids = tokenizer(_SAMPLE_TEXT, verbose=False)["input_ids"]
         if self.config.critic == "shared":
-            policy.add_value_head(sample_ids)
+            policy.add_value_head()
             return None
         if self.config.critic_model is None:
             critic = policy.fork("critic")
-            critic.add_value_head(sample_ids)
+            critic.add_value_head()
             return critic
         source = ModelSource(self.config.critic_model)
         if not tokenizer.get_vocab().items() <= source.tokenizer().get_vocab().items():
@@ -81,5 +73,5 @@ class PPO(Algorithm):
         critic = Network.of(classifier.base_model.requires_grad_(), policy.dtype, max_length)
         if critic.batch_shape != policy.batch_shape:
             raise UsageError("critic_model and the policy must both take the packed path, or both the plain one.")
-        critic.add_value_head(sample_ids).imitate(head.weight[0])
+        critic.add_value_head(head.weight[0])
         return critic

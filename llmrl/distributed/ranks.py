@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llmrl.errors import RunError, UsageError
+from llmrl.errors import RewardError, RunError, UsageError
 from llmrl.models.hardware import default_device
 
 _UNSUPPORTED = {
@@ -86,10 +86,11 @@ class Ranks:
             failure = error
         message = failure and (str(failure) if isinstance(failure, UsageError | RunError) else repr(failure))
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, (result, message, isinstance(failure, UsageError)))
-        for rank, (_, message, is_usage) in enumerate(outcomes):
+        kind = next((kind for kind in (UsageError, RewardError) if isinstance(failure, kind)), RunError)
+        dist.all_gather_object(outcomes, (result, message, kind))
+        for rank, (_, message, kind) in enumerate(outcomes):
             if message is not None:
-                raise (UsageError if is_usage else RunError)(f"On rank {rank}: {message}") from failure
+                raise kind(f"On rank {rank}: {message}") from failure
         return [result for result, _, _ in outcomes]
 
     def on_main[T](self, work: Callable[[], T]) -> T:

@@ -101,26 +101,32 @@ class ValueHead(nn.Module):
     """A linear read-out in fp32, zero at the start.
 
     A few of a language model's features are hundreds of times larger than the rest, and would drown them. So the
-    head reads features standardised by their spread in `sample`, [tokens, width], which also frees its learning
-    rate from the model.
+    head reads standardised features, which also frees its learning rate from the model. Their scale is measured once,
+    on the run's first episodes: a fixed text could be all unknown tokens to the model.
     """
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, sample: Tensor) -> None:
+    def __init__(self, start: Tensor) -> None:
+        """At first it gives `hidden @ start`."""
         super().__init__()
-        std, mean = torch.std_mean(sample.float(), 0)
-        self.register_buffer("centre", mean)
-        self.register_buffer("spread", (std + 0.1 * std.median() + 1e-6) * len(std) ** 0.5)
-        self.weight = nn.Parameter(torch.zeros_like(mean))
-        self.bias = nn.Parameter(mean.new_zeros(1))
+        self.weight = nn.Parameter(start.detach().float().clone())
+        self.bias = nn.Parameter(self.weight.new_zeros(1))
+        self.register_buffer("centre", self.weight.new_zeros(len(start)))
+        self.register_buffer("spread", self.weight.new_ones(len(start)))
 
-    @torch.no_grad()
-    def imitate(self, weight: Tensor) -> None:
-        """From now on gives `hidden @ weight`."""
-        self.weight.copy_(weight.float() * self.spread)
-        self.bias.copy_(weight.float() @ self.centre)
+    @property
+    def is_standardised(self) -> bool:
+        return bool((self.spread != 1).any())
+
+    def standardise(self, mean: Tensor, mean_square: Tensor) -> None:
+        """From the features' moments. The caller rescales the weights, which may be sharded."""
+        std = (mean_square - mean.square()).clamp(min=0).sqrt()
+        # A few alike states say little of how far later ones will spread.
+        spread = (std + 0.1 * std.median()).clamp(min=0.3 * float(mean_square.sqrt().median()) + 1e-6)
+        self.centre.copy_(mean)
+        self.spread.copy_(spread * len(std) ** 0.5)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return (hidden.float() - self.centre) @ (self.weight.float() / self.spread) + self.bias.float()

@@ -171,26 +171,3 @@ def without_wrapper(model: Any) -> Any:
     if model.active_peft_config.is_prompt_learning:
         raise UsageError("Prompt-learning adapters are not supported. Use LoRA or another adapter on the weights.")
     return model.get_base_model()
-
-
-def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) -> None:
-    """Writes a model or, if it has one, just its adapter. Without `original_names`, tensors keep today's names."""
-    if hasattr(model, "get_base_model"):
-        model.save_pretrained(folder, selected_adapters=[model.active_adapter])
-        # peft puts an adapter with any other name in a subfolder, where nothing looks for it.
-        if model.active_adapter != "default":
-            for file in (folder / model.active_adapter).iterdir():
-                file.replace(folder / file.name)
-            (folder / model.active_adapter).rmdir()
-        return
-    settings = model.generation_config
-    # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
-    model.generation_config = type(settings)()
-    # Its bar would break into the progress display at every checkpoint.
-    hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: transformers.logging.EmptyTqdm(*args))
-    try:
-        model.save_pretrained(folder, save_original_format=original_names)
-    finally:
-        transformers.logging.set_tqdm_hook(hook)
-        model.generation_config = settings
-    settings.to_json_file(folder / "generation_config.json")

@@ -5,7 +5,7 @@ Copies share every frozen weight, and the user's own model object is never rewir
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -104,15 +104,15 @@ class Network(nn.Module):
             return "tree"
         return "single" if self.traits.length_sensitive else "rows"
 
-    @torch.no_grad()
-    def add_value_head(self, sample_ids: Sequence[int]) -> ValueHead:
-        """`sample_ids` is any ordinary text, from which the head learns the scale of the features."""
-        ids = torch.tensor(sample_ids[: min(self.traits.context or 256, 256)])
-        places = torch.arange(len(ids))
-        tree = Tree(places, torch.full_like(ids, len(ids))) if self.batch_shape == "tree" else None
-        # The first token's features are unlike any other's.
-        self.value_head = ValueHead(self.hidden(Batch(ids[None], tree, places[1:], ids[1:])))
-        return self.value_head
+    def add_value_head(self, start: Tensor | None = None) -> None:
+        """At first it gives `hidden @ start`, or 0."""
+        if start is None:
+            tree = Tree(torch.tensor([0]), torch.tensor([1])) if self.batch_shape == "tree" else None
+            first = torch.tensor([0])
+            # The width is not always the config's hidden size.
+            with torch.no_grad():
+                start = torch.zeros_like(self.hidden(Batch(first[None], tree, first, first))[0])
+        self.value_head = ValueHead(start)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would bring dropout back."""

@@ -22,6 +22,8 @@ _WARNINGS = {
     "learn brevity rather than the task. Raise max_completion_length unless you intend this.",
     "entropy": "Entropy has collapsed from {first_entropy:.3g} to {entropy:.3g}, so the model has stopped exploring. "
     "Unless the task is solved, lower learning_rate or raise beta or entropy_coef.",
+    "critic": "The critic predicts far worse than a constant would (explained variance {explained_variance:.3g}), so "
+    "the advantages are mostly its noise. Lower value_head_learning_rate, or set critic_warmup_steps.",
     "error": "An environment failed, which leaves its episode unscored: {error}",
     "kl": "KL to the starting model has run away, to {kl:.3g} nats a token. Read the completions for signs of reward "
     "hacking, and lower learning_rate or raise beta.",
@@ -62,7 +64,14 @@ class Diagnosis:
             "truncated": lasting(lambda step: step["completions/clipped_ratio"] > 0.5),
             "entropy": lasting(lambda step: step["entropy"] < _COLLAPSED_ENTROPY_SHARE * (self._first_entropy or 0)),
             "kl": lasting(lambda step: step.get("kl", 0) > _RUNAWAY_KL),
+            "critic": lasting(_critic_is_noise),
         }
+
+
+def _critic_is_noise(metrics: Mapping[str, Any]) -> bool:
+    # Once rewards hardly vary, any critic explains little of them, and does no harm.
+    spread, squared_error = metrics["reward_std"], 2 * metrics.get("value_loss", 0)
+    return bool(spread) and metrics.get("explained_variance", 0) < -3 and squared_error > 4 * spread**2
 
 
 def has_signal(metrics: Mapping[str, Any], compares_groups: bool) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmrl.calls import in_background, is_async, settled, time_limit
-from llmrl.errors import RunError
+from llmrl.errors import RewardError
 from llmrl.rewards.loading import Reward
 from llmrl.types import Episode, Score, Task
 
@@ -42,14 +42,14 @@ def _place(row: Row) -> str:
 def _numbers(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(rows):
-        raise RunError(
+        raise RewardError(
             f"The reward {reward.name} must return one number for each of {len(rows)} completions, "
             f"but returned {result!r:.100}."
         )
     values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
     for value, row in zip(values, rows):
         if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
-            raise RunError(
+            raise RewardError(
                 f"The reward {reward.name} returned {value!r:.100} for {_place(row)}. "
                 "Return a finite number, or None to leave a completion unscored."
             )
@@ -159,11 +159,11 @@ class Scorer:
             raise self._failure(reward, "", error) from error
         return values
 
-    def _failure(self, reward: Reward, where: str, error: Exception) -> RunError:
+    def _failure(self, reward: Reward, where: str, error: Exception) -> RewardError:
         if isinstance(error, TimeoutError):
             advice = "Raise reward_timeout if it needs longer."
         elif self._max_failure_rate:
             advice = f"Failures passed max_reward_failure_rate={self._max_failure_rate}."
         else:
             advice = "Fix it, or set max_reward_failure_rate to leave such completions unscored."
-        return RunError(f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}. {advice}")
+        return RewardError(f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}. {advice}")

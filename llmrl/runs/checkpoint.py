@@ -12,23 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-lazy from peft import set_peft_model_state_dict
 
 from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Weights
 from llmrl.errors import UsageError
 from llmrl.learner.optimizer import Optimizer
-from llmrl.models.loading import save_pretrained
 from llmrl.models.network import Networks
+from llmrl.models.saving import ADAPTER_FILE, load_weights, save_pretrained
 from llmrl.runs.folder import whole_or_nothing
 
 FORMAT_VERSION = 1
 _STATE, _OPTIMIZER, _CRITIC = "llmrl_state.json", "optimizer.safetensors", "critic.safetensors"
-_ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Store:
 
         def write() -> None:
             if not replace:
-                if (path / ("config.json" if hasattr(self._model, "peft_config") else _ADAPTER)).exists():
+                if (path / ("config.json" if hasattr(self._model, "peft_config") else ADAPTER_FILE)).exists():
                     raise UsageError(
                         f"An adapter and a whole model would be mixed up in {path}. Choose another folder."
                     )
@@ -119,7 +117,7 @@ class Store:
     def load_checkpoint(self, path: Path) -> None:
         with _read_from(path):
             with torch.no_grad(), self._weights.in_model(changed=True):
-                self._load_policy(path)
+                load_weights(self._model, path)
                 stored = load_file(path / _CRITIC) if self._critic else {}
                 for name, master in self._critic.items():
                     master.copy_(self._weights.part(stored[name], master))
@@ -129,20 +127,6 @@ class Store:
                 self._optimizer.adamw.state[master][kind].copy_(
                     tensor if kind == "step" else self._weights.part(tensor, master)
                 )
-
-    def _load_policy(self, path: Path) -> None:
-        if hasattr(self._model, "peft_config"):
-            set_peft_model_state_dict(self._model, load_file(path / _ADAPTER), self._model.active_adapter)
-            return
-        weights = dict(self._model.named_parameters(remove_duplicate=False))
-        missing = {id(weight): name for name, weight in weights.items()}
-        for shard in path.glob("model*.safetensors"):
-            with safe_open(shard, "pt") as file:
-                for name in weights.keys() & file.keys():
-                    weights[name].copy_(file.get_tensor(name))
-                    missing.pop(id(weights[name]), None)
-        if missing:
-            raise KeyError(min(missing.values()))
 
 
 @contextmanager

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from llmrl.errors import RunError, UsageError
-from llmrl.models.loading import ModelSource, save_pretrained
+from llmrl.models.loading import ModelSource
+from llmrl.models.saving import save_pretrained
 from llmrl.runs.folder import whole_or_nothing
 
 _TEXT = "A good test reads the same way twice. What is 47 + 38? The answer is 85."

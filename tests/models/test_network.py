@@ -129,7 +129,7 @@ def test_checkpointing_recomputes_layers_and_changes_nothing():
 
 def test_values_of_short_and_long_prompts_are_those_computed_alone():
     network = Network.of(make_model("gpt2"), torch.float32)
-    network.add_value_head(range(40)).weight.data.normal_()
+    network.add_value_head(torch.randn(32))
     batch = [make_episode([5, 6], [7, 8, 9]), make_episode(range(10, 19), [20, 21])]
     packer = Packer("tree", 100)
     alone = torch.cat([network(packer.pack([episode])).values for episode in batch])
@@ -138,7 +138,7 @@ def test_values_of_short_and_long_prompts_are_those_computed_alone():
 
 def test_a_value_does_not_depend_on_its_own_token():
     network = Network.of(make_model(), torch.float32)
-    network.add_value_head(range(40)).weight.data.normal_()
+    network.add_value_head(torch.randn(32))
     first, second = (network(Packer("tree", 9).pack([make_episode([5], [6, last, 9])])).values for last in (7, 8))
     assert torch.equal(first[:2], second[:2])
     assert first[2] != second[2]
