@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class RewardError(RunError):
     """A reward failed, or returned what cannot be used."""
+
+
+class Terminated(SystemExit):
+    """A signal has stopped the run. Unlike a `sys.exit()` in a user's code, this is no failure of that code."""

@@ -10,6 +10,7 @@ from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.errors import RunError, UsageError
 from llmrl.evaluation.results import Evaluation
+from llmrl.progress import expendable_output
 from llmrl.reporting.diagnosis import Diagnosis
 from llmrl.reporting.display import Display
 from llmrl.reporting.metrics import group_record
@@ -42,7 +43,7 @@ class Run:
     ) -> Iterator[None]:
         """Claims the folder and loads any checkpoint. If the block fails, the last finished step is saved."""
         self._open(resume, recorded_config, model_folders)
-        with self._interrupts.caught():
+        with self._interrupts.caught(), expendable_output():
             try:
                 yield
             except BaseException as error:
