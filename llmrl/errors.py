@@ -1,11 +1,20 @@
 """Failures that the user can fix. The command line prints these without a traceback."""
 
+from llmrl.redaction import scrubbed
 
-class UsageError(ValueError):
+
+class _Message(Exception):
+    """It may quote the user's settings, or a server's answer to them."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(scrubbed(message))
+
+
+class UsageError(_Message, ValueError):
     """A setting, file, model or dataset that llmrl cannot use. The message names the cause and the fix."""
 
 
-class RunError(RuntimeError):
+class RunError(_Message, RuntimeError):
     """Something went wrong while a run was under way: a reward, an engine or the optimisation itself."""
 
 

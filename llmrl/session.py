@@ -16,9 +16,10 @@ from llmrl.algorithms.objective import LossSettings, Objective, summarise
 from llmrl.algorithms.targets import checked_episodes, checked_targets
 from llmrl.chat import ChatFormat
 from llmrl.config import GRPOConfig, TrainingConfig
-from llmrl.data.tasks import TaskReader
+from llmrl.data.tasks import MAX_CHARACTERS, TaskReader
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.replicated import ReplicatedWeights
+from llmrl.distributed.start import require_same, start_from_rank_0
 from llmrl.distributed.weights import Weights
 from llmrl.engines.local import local_engine
 from llmrl.errors import UsageError
@@ -68,6 +69,7 @@ class Session:
         optimizer_settings = args.select(OptimizerSettings)
         self.args, self.ranks, self.algorithm = args, Ranks.join(), algorithm_for(args)
         algorithm, device = self.algorithm, self.ranks.device
+        require_same(self.ranks, args.fixed_options(), "Give every rank the same config, the seed included.")
         reuse_freed_memory(device)
 
         source = model if isinstance(model, ModelSource) else ModelSource(model, args.model_init_kwargs)
@@ -79,6 +81,7 @@ class Session:
         self.model = load_trainable(
             source, adapter, args.seed, dtype, torch.device("cpu") if self.ranks.shards else device
         )
+        start_from_rank_0(self.model, self.ranks)
         self.learning_rate = default_learning_rate(self.model) if args.learning_rate is None else args.learning_rate
 
         policy = Network.of(without_wrapper(self.model), dtype, max_length)
@@ -93,7 +96,9 @@ class Session:
         self.weights: Weights = placement(self.ranks, self.model, self.networks)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
-        self.store = Store(self.model, self.processing_class, self.networks, self.weights, self.optimizer, self.ranks)
+        self.store = Store(
+            self.model, self.processing_class, source.folders, self.networks, self.weights, self.optimizer, self.ranks
+        )
 
         engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
         self.sampler = Sampler(engine, self._chat, self.model, policy.traits.context)
@@ -152,8 +157,8 @@ class Session:
 
     def episode(self, prompt: Prompt | Mapping[str, Any], reply: str) -> Episode:
         """An episode in which the model gives `reply` and then stops. Advantage 1 trains on it as given."""
-        if not isinstance(reply, str):
-            raise UsageError(f"A reply is text, not {reply!r:.60}.")
+        if not isinstance(reply, str) or len(reply) > MAX_CHARACTERS:
+            raise UsageError(f"A reply is text of up to {MAX_CHARACTERS:,} characters, not {reply!r:.60}.")
         (task,) = self._tasks([prompt], 0)
         ids, context = self._chat.encode_reply(task, reply, self.sampler.stop_ids), self.networks.policy.traits.context
         if context is not None and len(task.prompt_ids) + len(ids) > context:
@@ -274,7 +279,7 @@ class Session:
     def save_model(self, output_dir: str | Path) -> None:
         """Writes the model (or adapter), its tokenizer and any critic, for plain transformers or peft to open."""
         self._notice_edits()
-        self.store.save_model(Path(output_dir).expanduser(), replace=False)
+        self.store.save_model(Path(output_dir).expanduser(), self._steps)
 
     @contextmanager
     def whole_model(self) -> Iterator[Any]:

@@ -26,15 +26,12 @@ from tests.tiny import (
     own_logprobs,
     relative_error,
     spied_run,
+    weights_of,
 )
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 PROMPTS = [row["prompt"] for row in ROWS]
 CHAT = [{"role": "user", "content": "Hello?"}]
-
-
-def weights_of(model):
-    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
 def gradient_of(session):

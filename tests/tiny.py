@@ -140,6 +140,10 @@ def flat_gradient(weights):
     )
 
 
+def weights_of(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
 def flat_weights(trainer):
     return torch.cat(
         [
@@ -155,6 +159,7 @@ def low_ids(completion_ids):
 
 
 ROWS = [{"prompt": f"Say {word}:"} for word in ("a", "something", "more than that", "yes", "no no", "it")]
+HELD_OUT = [{"prompt": f"Spell {word}:"} for word in ("b", "anything", "less than this", "maybe", "so so", "us")]
 TRAINERS = {"grpo": (GRPOTrainer, GRPOConfig), "ppo": (PPOTrainer, PPOConfig)}
 _ARGUMENTS = ("eval_dataset", "peft_config", "callbacks", "tools", "environment_factory")
 

@@ -28,6 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return importlib.import_module(f"llmrl.cli.{command}").main(argv[1:]) or 0
     except (UsageError, RunError) as error:
+        sys.last_exc = error  # As for any uncaught error, so that a rank does not wait for the others as it exits.
         # The message may quote a dataset or a model.
         print(f"llmrl {command}: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -13,6 +13,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from llmrl.config import GRPOConfig, PPOConfig, TrainingConfig
 from llmrl.config.options import refuse_unknown, type_name
 from llmrl.errors import UsageError
+from llmrl.redaction import HIDDEN
+from llmrl.runs.settings_file import is_resolved
 
 RewardSpec = str | dict[str, Any]
 Extra = dict[str, tuple[Any, str]]
@@ -101,7 +103,11 @@ def parse(
         if ", passed in Python>" in str(value) and name not in flagged and (name, command) != ("peft_config", "eval"):
             advice = "Give it as a flag" if name in options else "Describe it with use_peft and the lora_ options"
             raise UsageError(f"The run's {name} was passed in Python, so its config cannot name it. {advice}.")
+        if HIDDEN in str(value) and name not in flagged:
+            raise UsageError(f"The run's {name} held a key or password, which is never saved. Give it as a flag.")
     settings.pop("peft_config", None)
+    if is_resolved(settings):
+        settings.pop("overwrite_output_dir", None)  # Format 1 saved that consent.
     refuse_unknown([*settings, *flagged], options)
     flags = _join_lists(flags, options)
 

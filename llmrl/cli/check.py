@@ -4,7 +4,7 @@ from typing import Any
 
 import llmrl
 from llmrl.cli.arguments import config_class_for, parse
-from llmrl.cli.training import quiet_loading
+from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.config import PPOConfig
 lazy from llmrl.reporting.display import Display
 lazy from llmrl.trainers.check import preflight
@@ -15,13 +15,13 @@ _DESCRIPTION = (
 )
 _EXTRA: dict[str, Any] = {
     "all_rows": (bool, "Check the length of every row, not only of the first 10,000."),
-    "resume_from_checkpoint": (bool | str, "Ignored, so that a run's own file can be checked."),
+    **{name: (kind, "Ignored, so that a run's own file can be checked.") for name, (kind, _) in RESUMING.items()},
 }
 
 
 def main(argv: list[str]) -> int:
     given, config = parse("check", _DESCRIPTION, config_class_for(argv), _EXTRA, argv)
-    all_rows, _ = given.pop("all_rows"), given.pop("resume_from_checkpoint")
+    all_rows, *_ = map(given.pop, _EXTRA)
     quiet_loading()
 
     trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)

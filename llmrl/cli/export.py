@@ -20,5 +20,10 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
     quiet_loading()
 
-    change = export(options.source, options.destination, options.dtype)
-    print(f"Wrote {options.destination}. Reloaded, its log-probabilities differ by {change:.1g} on average.")
+    done = export(options.source, options.destination, options.dtype)
+    for path, damage in done.damaged.items():
+        print(f"Warning: {path} is damaged: {damage}.")
+    print(f"Wrote {options.destination} from {done.source}" + ("." if done.step is None else f", at step {done.step}."))
+    if done.is_witnessed:
+        print("It gives the log-probabilities that the live model gave when it was saved.")
+    print(f"Merged and reloaded, its log-probabilities differ by {done.change:.1g} on average.")

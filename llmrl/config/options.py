@@ -156,10 +156,21 @@ class Checked(type):
                     setattr(cls, field.name, dataclasses.field(default=namespace[field.name], metadata=field.metadata))
 
     def __call__(cls: Any, **given: Any) -> Any:
+        if "copied_from" in given:
+            given = _without_copied_defaults(given)
         fields = {field.name: field for field in dataclasses.fields(cls)}
         refuse_unknown(given, fields, cls.advice, cls.command)
         given = {name: _plain(value, fields[name].type) for name, value in given.items()}
         for name, value in given.items():
             _check_field(fields[name], value)
         preset = cls.presets[given["preset"]] if given.get("preset") else {}
-        return type.__call__(cls, **{**preset, **given})
+        config = type.__call__(cls, **{**preset, **given})
+        object.__setattr__(config, "given", frozenset(given))
+        return config
+
+
+def _without_copied_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`dataclasses.replace` passes its changes, and then every other field in order, starting with `copied_from`."""
+    names = list(arguments)
+    wanted = {*names[: names.index("copied_from")], *arguments["copied_from"].given}
+    return {name: value for name, value in arguments.items() if name in wanted}

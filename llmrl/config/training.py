@@ -1,10 +1,14 @@
 """The options that both trainers share."""
 
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from dataclasses import InitVar, dataclass, fields
+from typing import Any, ClassVar, Literal
 
 from llmrl.config.options import Checked, option
 from llmrl.errors import UsageError
+from llmrl.redaction import redacted
+
+MAX_GENERATIONS, MAX_EPISODES = 2**14, 2**20  # for one prompt, and in one rollout
+REWARD_MODEL_BETA = 0.05
 
 Precision = Literal["auto", "bf16", "fp32"]
 Tracker = Literal["none", "tensorboard", "trackio", "wandb"]
@@ -12,6 +16,10 @@ Tracker = Literal["none", "tensorboard", "trackio", "wandb"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(metaclass=Checked):
+    # Not an option. Through it, `Checked` tells what `dataclasses.replace` has changed from what it has only copied.
+    copied_from: InitVar[Any] = property(lambda self: self)
+    given: ClassVar[frozenset[str]]  # the options that the user set
+
     # The run
     output_dir: str = option("runs/llmrl", "Folder for metrics, checkpoints and the model.", free_on_resume=True)
     overwrite_output_dir: bool = option(False, "Replace a run that output_dir holds.", free_on_resume=True)
@@ -39,8 +47,8 @@ class TrainingConfig(metaclass=Checked):
 
     # Sampling
     prompts_per_step: int = option(8, "Prompts in each rollout, over all devices.", at_least=1)
-    num_generations: int = option(8, "Completions for each prompt.", at_least=1)
-    max_completion_length: int = option(256, "Most tokens after the prompt, over all turns.", at_least=1)
+    num_generations: int = option(8, "Completions for each prompt.", at_least=1, at_most=MAX_GENERATIONS)
+    max_completion_length: int = option(256, "Most tokens after the prompt, over all turns.", at_least=1, at_most=2**20)
     temperature: float = option(1.0, "Used both to sample and to score.", above=0)
     stop_strings: list[str] | None = option(None, "A reply ends with the token that completes one of these.")
 
@@ -78,7 +86,11 @@ class TrainingConfig(metaclass=Checked):
     sampler_correction_cap: float | None = option(
         2.0, "Cap on the weight that corrects for the sampler's rounding; null turns the correction off.", at_least=1
     )
-    beta: float = option(0.0, "Coefficient of the KL to the starting policy.", at_least=0)
+    beta: float = option(
+        0.0,
+        f"Coefficient of the KL to the starting policy; {REWARD_MODEL_BETA} if unset with a reward model.",
+        at_least=0,
+    )
     kl_in: Literal["loss", "reward"] = option("loss", "Where the KL term goes.")
     adaptive_kl_target: float | None = option(None, "Steer beta towards this KL, in nats a reply.", above=0)
     entropy_coef: float = option(0.0, "Coefficient of the entropy bonus.", at_least=0)
@@ -91,7 +103,7 @@ class TrainingConfig(metaclass=Checked):
     warmup_steps: int = option(0, "Steps over which the rate rises from 0.", at_least=0)
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only.", at_least=0)
     max_grad_norm: float = option(1.0, "Gradients are scaled down to this norm; 0 for never.", at_least=0)
-    num_iterations: int = option(1, "Epochs over each rollout.", at_least=1)
+    num_iterations: int = option(1, "Epochs over each rollout.", at_least=1, at_most=1000)
     num_minibatches: int = option(1, "Optimizer updates in each epoch.", at_least=1)
     target_kl: float | None = option(
         None, "End a step's updates once the KL a token from the sampling policy passes this.", above=0
@@ -103,7 +115,7 @@ class TrainingConfig(metaclass=Checked):
         "auto", "Of the arithmetic; trained weights are fp32. auto is bf16 where it is fast.", free_on_resume=True
     )
     use_peft: bool = option(False, "Train a LoRA adapter.")
-    lora_r: int = option(16, "The adapter's rank.", at_least=1)
+    lora_r: int = option(16, "The adapter's rank.", at_least=1, at_most=8192)
     lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_r.", at_least=1)
     lora_target_modules: str | list[str] = option("all-linear", "Modules that get an adapter.")
     gradient_checkpointing: bool = option(False, "Recompute layers to save memory.", free_on_resume=True)
@@ -130,7 +142,7 @@ class TrainingConfig(metaclass=Checked):
     eval_steps: int | None = option(
         None, "Steps between evaluations, beside those before and after.", at_least=1, free_on_resume=True
     )
-    num_generations_eval: int = option(1, "Completions for each held-out prompt.", at_least=1)
+    num_generations_eval: int = option(1, "Completions for each held-out prompt.", at_least=1, at_most=MAX_GENERATIONS)
     eval_temperature: float = option(0.0, "0 is greedy.", at_least=0)
     eval_top_k: int = option(0, "0 keeps every token.", at_least=0)
     eval_top_p: float = option(1.0, "1 keeps every token.", above=0, at_most=1)
@@ -138,7 +150,7 @@ class TrainingConfig(metaclass=Checked):
     pass_threshold: float = option(1.0, "A reply is correct when the first reward gives at least this.")
     keep_best: bool = option(False, "Keep the model with the best evaluation in best/.", free_on_resume=True)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, copied_from: Any) -> None:
         for broken, reason in self._contradictions():
             if broken:
                 raise UsageError(reason)
@@ -146,6 +158,10 @@ class TrainingConfig(metaclass=Checked):
     def _contradictions(self) -> list[tuple[bool, str]]:
         episodes = self.prompts_per_step * self.num_generations
         return [
+            (
+                episodes > MAX_EPISODES,
+                f"prompts_per_step x num_generations is {episodes:,}, and the limit is {MAX_EPISODES:,}.",
+            ),
             (
                 self.num_minibatches > episodes,
                 f"num_minibatches is {self.num_minibatches}, but a step has only {episodes} completions.",
@@ -179,6 +195,11 @@ class TrainingConfig(metaclass=Checked):
         """The dataclass `kind`, with the options that it names. So each part sees only those that it reads."""
         names = (field.name for field in fields(kind))  # type: ignore[arg-type]
         return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)} | given)
+
+    def fixed_options(self) -> dict[str, Any]:
+        """Those that decide what is learned, as text without secrets. `model_init_kwargs` may name a rank's device."""
+        names = [field.name for field in fields(self) if not field.metadata["free_on_resume"]]
+        return {name: repr(redacted(getattr(self, name))) for name in names if name != "model_init_kwargs"}
 
     @property
     def updates_per_step(self) -> int:

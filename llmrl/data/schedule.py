@@ -1,11 +1,10 @@
 """Which rows a run trains on and holds out, and in what order. One integer, the cursor, is the whole position."""
 
-import copy
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import batched, chain, count, islice
 from typing import Any
@@ -42,10 +41,18 @@ class Survey:
     rows: int
     lengths: list[int]  # of the prompts that fit
     fingerprint: str
+    evaluated: int  # rows that are left out because they repeat a held-out prompt
 
     @property
     def skipped(self) -> int:
         return self.rows - len(self.lengths)
+
+
+def _prompt_key(task: Task) -> str:
+    """From the data, since a chat template may print the date. Arrow adds null fields that JSON does not have."""
+    if isinstance(task.prompt, str):
+        return digest(task.prompt)
+    return digest([sorted((key, value) for key, value in turn.items() if value is not None) for turn in task.prompt])
 
 
 def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task]:
@@ -88,31 +95,45 @@ class Schedule:
             held_out = [(index + 1, dataset[index]) for index in sorted(chosen.tolist())]
         self.held_out = reader.read(held_out)
         self._held_out_rows = {number for number, _ in held_out}
-        self._held_out_prompts = {task.prompt_ids for task in self.held_out if prompts_are_tasks}
+        self._prompts_are_tasks = prompts_are_tasks
+        self._held_out_prompts = {_prompt_key(task) for task in self.held_out if prompts_are_tasks}
         self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
 
-    def within(self, context: int | None) -> Schedule:
-        """The same rows for a model whose usable context turned out to be this."""
-        narrowed = copy.copy(self)
-        narrowed.reader = replace(self.reader, context=context)
-        return narrowed
+    def leave_out(self, eval_tasks: Iterable[Task]) -> None:
+        """Rows with the prompt of one of these will not be drawn."""
+        self._held_out_prompts.update(map(_prompt_key, eval_tasks if self._prompts_are_tasks else ()))
+
+    def _is_held_out(self, task: Task) -> bool:
+        return bool(self._held_out_prompts) and _prompt_key(task) in self._held_out_prompts
+
+    def limit_context(self, context: int | None) -> None:
+        """A model's usable context can be shorter than its config says, which shows only once it is loaded."""
+        self.reader = replace(self.reader, context=context)
 
     def survey(self, *, every_row: bool = False) -> Survey:
         """Checks the first rows, or all of them."""
         limit = None if every_row else CHECKED_ROWS
         lengths: list[int] = []
+        evaluated = 0
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
         start: tuple[NumberedRow, ...] = ()
         for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE, strict=False):
-            lengths += [len(task.prompt_ids) for task in self.reader.read(chunk)]
+            tasks = self.reader.read(chunk)
+            lengths += [len(task.prompt_ids) for task in tasks]
+            evaluated += sum(task.row not in self._held_out_rows and self._is_held_out(task) for task in tasks)
             fingerprint.update(digest(chunk).encode())
             seen, start = seen + len(chunk), start or chunk[:20]
         if not seen:
             raise UsageError(f"{self.reader.name} has no rows.")
         if not lengths:
             raise UsageError(f"No row of {self.reader.name} fits the context. Lower max_completion_length.")
+        if evaluated and evaluated + len(self.held_out) == len(lengths) and seen != limit:
+            raise UsageError(
+                f"Every row of {self.reader.name} has a held-out prompt, and those are never trained on. Evaluate on "
+                "other prompts. To score the training prompts, pass them to the trainer's evaluate()."
+            )
         repeats = all(digest(row) == digest(again) for (_, row), again in zip(start, self._dataset))
-        return Survey(seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass")
+        return Survey(seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass", evaluated)
 
     def total_steps(self, config: TrainingConfig) -> int:
         if config.max_steps is not None:
@@ -135,7 +156,7 @@ class Schedule:
             rows = list(islice(self._rows, size - len(tasks)))
             cursor += len(rows)
             drawn = self.reader.read([(number, row) for number, row in rows if number not in self._held_out_rows])
-            if usable := [task for task in drawn if task.prompt_ids not in self._held_out_prompts]:
+            if usable := [task for task in drawn if not self._is_held_out(task)]:
                 tasks, last_success = tasks + usable, cursor
             elif cursor - last_success > 2 * max(self.epoch_size or 0, CHECKED_ROWS):
                 raise UsageError(f"Every row of {self.reader.name} is too long or has a held-out prompt.")

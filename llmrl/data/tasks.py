@@ -11,6 +11,9 @@ from llmrl.types import Prompt, Task
 
 NumberedRow = tuple[int, Mapping[str, Any]]
 
+# A tokenizer takes some hundred bytes for each character, and aborts the process if it cannot get them.
+MAX_CHARACTERS, _CHARACTERS_AT_ONCE = 4_000_000, 1_000_000
+
 # Only {name} is a field, so that \boxed{} and JSON examples need no escaping; {{ and }} are plain braces.
 _FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
 
@@ -48,14 +51,29 @@ class TaskReader:
 
     def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
         """A task for each row, but for those skipped as too long."""
-        if not rows:
-            return []
-        prompts, texts, offered = zip(*(self._render(number, row) for number, row in rows))
-        tasks = [
-            Task(number, prompt, text, ids, {name: value for name, value in row.items() if name != "prompt"}, tools)
-            for (number, row), prompt, text, tools, ids in zip(rows, prompts, texts, offered, self.chat.encode(texts))
-        ]
-        return [task for task in tasks if self._fits(task)]
+        tasks: list[Task] = []
+        batch: list[tuple[NumberedRow, tuple[Prompt, str, Sequence[Any]]]] = []
+        size = 0
+        for place, (number, row) in enumerate(rows, 1):
+            rendered = self._render(number, row)
+            if self._is_within_limit(number, rendered[1]):
+                batch.append(((number, row), rendered))
+                size += len(rendered[1])
+            if batch and (size > _CHARACTERS_AT_ONCE or place == len(rows)):
+                encoded = self.chat.encode([text for _, (_, text, _) in batch])
+                for ((number, row), (prompt, text, tools)), ids in zip(batch, encoded):
+                    columns = {name: value for name, value in row.items() if name != "prompt"}
+                    tasks += filter(self._fits, [Task(number, prompt, text, ids, columns, tools)])
+                batch, size = [], 0
+        return tasks
+
+    def _is_within_limit(self, number: int, text: str) -> bool:
+        if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
+            raise UsageError(
+                f"{self.name}, row {number}: The prompt has {len(text):,} characters, and the limit is "
+                f"{MAX_CHARACTERS:,}. Set skip_long_prompts to leave such rows out."
+            )
+        return len(text) <= MAX_CHARACTERS
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""

@@ -3,6 +3,8 @@
 import atexit
 import operator
 import os
+import signal
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llmrl.errors import RewardError, RunError, UsageError
+from llmrl.errors import RewardError, RunError, Terminated, UsageError
 from llmrl.models.hardware import default_device
 
 _UNSUPPORTED = {
@@ -20,6 +22,7 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor or context parallelism)",
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
 }
+_SECONDS_TO_LEAVE = 30
 _OTHER_LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -42,6 +45,15 @@ def _check_launcher() -> None:
         )
 
 
+def _leave() -> None:
+    """After a failure the others may be inside a collective, and NCCL would wait for them until its timeout."""
+    if hasattr(sys, "last_exc"):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_LEAVE)
+    if dist.is_initialized() and not (hasattr(sys, "last_exc") and dist.get_backend() == "nccl"):
+        dist.destroy_process_group()
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int
@@ -60,12 +72,20 @@ class Ranks:
         if not dist.is_initialized():
             # Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+            atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"))
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def is_first_on_its_node(self) -> bool:
+        return int(os.environ.get("LOCAL_RANK", self.rank)) == 0
+
+    def all_have(self, error: BaseException) -> bool:
+        """Whether the others have met this error too, and so will join in whatever follows it."""
+        return self.size == 1 or isinstance(error, UsageError | RunError | KeyboardInterrupt | Terminated)
 
     def share[T](self, items: Sequence[T]) -> Sequence[T]:
         """This rank's part."""
@@ -92,6 +112,12 @@ class Ranks:
             if message is not None:
                 raise kind(f"On rank {rank}: {message}") from failure
         return [result for result, _, _ in outcomes]
+
+    def together[T](self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`, which fails on all if it fails on any."""
+        results: list[T] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
 
     def on_main[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 while the others wait, and gives its result to all."""

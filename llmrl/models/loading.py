@@ -13,6 +13,7 @@ from transformers.utils import find_adapter_config_file
 lazy from peft import PeftModel, load_peft_weights
 
 from llmrl.errors import UsageError
+from llmrl.models.witness import check_witness
 
 _HUB_KEYS = ("revision", "token", "cache_dir", "trust_remote_code", "subfolder", "local_files_only")
 
@@ -110,7 +111,11 @@ class ModelSource:
             raise UsageError("The model is spread over several devices. Load it without device_map.")
         if not model.can_generate():
             raise UsageError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
-        return model.to(device)
+        model = model.to(device)
+        # Other arguments may change the model on purpose.
+        if self._loaded is None and self._kwargs.keys() <= {*_HUB_KEYS, "dtype", "attn_implementation"}:
+            check_witness(model, Path(self.name))
+        return model
 
     def _architecture(self) -> Any:
         """A multimodal checkpoint keeps its own class, so that what we save has the tensor names that it had."""

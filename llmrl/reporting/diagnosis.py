@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llmrl.errors import RunError
+from llmrl.redaction import scrubbed
 
 _PATIENCE = 3
 _MAX_UNSCORED_STEPS = 5
@@ -48,7 +49,7 @@ class Diagnosis:
         new = [kind for kind, present in symptoms.items() if present and kind not in self._said]
         self._said.update(new)
         facts = {**metrics, "patience": _PATIENCE, "sample": sample[:300], "first_entropy": self._first_entropy}
-        return [_WARNINGS[kind].format_map(facts | {"error": error}) for kind in new]
+        return [_WARNINGS[kind].format_map(facts | {"error": scrubbed(error or "")}) for kind in new]
 
     def raise_if_hopeless(self) -> None:
         if self._unscored_steps >= _MAX_UNSCORED_STEPS:

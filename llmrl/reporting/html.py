@@ -14,6 +14,7 @@ import yaml
 from matplotlib.ticker import MaxNLocator
 
 from llmrl.errors import UsageError
+from llmrl.redaction import redacted
 
 Record = dict[str, Any]
 
@@ -64,13 +65,15 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
 
 
 def _read_run(folder: Path, name: str, index: int) -> _Run:
-    if not (folder / "config.yaml").is_file():
+    # The first name is for a folder in which the user has a config.yaml of their own.
+    settings = next(filter(Path.is_file, [folder / "llmrl_config.yaml", folder / "config.yaml"]), None)
+    if settings is None:
         cause = "it holds no config.yaml" if folder.is_dir() else "there is no such folder"
         raise UsageError(f"{folder} is not a run: {cause}. Pass the output_dir of a training run.")
     try:
-        config = yaml.safe_load((folder / "config.yaml").read_bytes()) or {}
+        config = yaml.safe_load(settings.read_bytes()) or {}
     except yaml.YAMLError as error:
-        raise UsageError(f"{folder / 'config.yaml'} is not valid YAML: {error}") from None
+        raise UsageError(f"{settings} is not valid YAML: {error}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{folder} is not a run: its config.yaml holds no settings.")
     # Two passes, because the completions of a long run need not fit in memory.
@@ -79,7 +82,7 @@ def _read_run(folder: Path, name: str, index: int) -> _Run:
     return _Run(
         name=name,
         colour=_COLOURS[index % len(_COLOURS)],
-        config=config,
+        config=redacted(config),  # Format 1 saved secrets.
         metrics=list(_records(folder / "metrics.jsonl")),
         evaluations=list(_records(folder / "evaluations.jsonl")),
         groups=[group for n, group in enumerate(_records(folder / "completions.jsonl")) if n in shown],

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import torch
 
+from llmrl.redaction import scrubbed
 from llmrl.types import Episode, Finish, Group, Target
 
 
@@ -66,7 +67,7 @@ def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
             "reward": score.reward,
             "advantage": advantages.get(id(episode)),
             "finish": episode.finish,
-            **({"error": episode.error} if episode.error else {}),
+            **({"error": scrubbed(episode.error)} if episode.error else {}),
             **({"extras": score.extras} if score.extras else {}),
         }
         for episode, score in zip(group.episodes, group.scores)

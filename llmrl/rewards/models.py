@@ -13,6 +13,7 @@ from llmrl.errors import UsageError
 from llmrl.models.hardware import compute_dtype, default_device
 from llmrl.models.loading import ModelSource
 from llmrl.models.probe import context_length
+from llmrl.models.witness import fingerprint
 from llmrl.packing import Packer
 from llmrl.rewards.classifiers import fastest_classifier, is_decoder
 from llmrl.types import Prompt, Tokens
@@ -69,6 +70,11 @@ class RewardModel:
             f"The reward model {self.__name__} has the labels {', '.join(names.values())}. Choose one with "
             f"RewardModel(..., label=...), or in YAML with {{name: ..., args: {{label: ...}}}}."
         )
+
+    def identity_for_resume(self) -> dict[str, Any]:
+        """What decides its scores."""
+        weights = fingerprint(self.model.parameters())
+        return {"model": weights, "label": self._label, "output": self._as_probability, "append_eos": self._append_eos}
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
         sequences = [self._encode(_joined(prompt, completion)) for prompt, completion in zip(prompts, completions)]

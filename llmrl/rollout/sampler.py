@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmrl.chat import ChatFormat
+from llmrl.config.training import MAX_GENERATIONS
 from llmrl.engines.protocol import Engine, Request, Rollout, Sampling
 from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
@@ -33,6 +34,8 @@ class RolloutSettings:
     def __post_init__(self) -> None:
         if isinstance(self.stop_strings, str):
             raise UsageError("stop_strings is a list. Put a single one in brackets.")
+        if self.num_generations > MAX_GENERATIONS:
+            raise UsageError(f"num_generations must be at most {MAX_GENERATIONS}, not {self.num_generations}.")
         counts_hold = min(self.num_generations, self.max_completion_length) >= 1
         if not (counts_hold and self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
             raise UsageError(

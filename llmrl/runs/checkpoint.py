@@ -3,11 +3,9 @@
 Everything is safetensors or JSON, so loading runs no code. Tensors are whole, whatever the number of ranks.
 """
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +14,36 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Weights
 from llmrl.errors import UsageError
 from llmrl.learner.optimizer import Optimizer
 from llmrl.models.network import Networks
-from llmrl.models.saving import ADAPTER_FILE, load_weights, save_pretrained
-from llmrl.runs.folder import whole_or_nothing
+from llmrl.models.saving import load_weights, save_pretrained
+from llmrl.models.witness import check_witness, write_witness
+from llmrl.runs.files import among_others, whole_or_nothing
+from llmrl.runs.identity import trained_fingerprint
+from llmrl.runs.state import OPTIMIZER_FILE, STATE_FILE, State
 
-FORMAT_VERSION = 1
-_STATE, _OPTIMIZER, _CRITIC = "llmrl_state.json", "optimizer.safetensors", "critic.safetensors"
-
-
-@dataclass(frozen=True)
-class Position:
-    """How far a run has come. With the seed, this fixes the schedule and every random draw that follows."""
-
-    beta: float
-    step: int = 0
-    cursor: int = 0  # rows drawn from the dataset
-    baseline: list[float | None] | None = None  # each held-out prompt's reward before training
-    best_reward: float | None = None
-    evaluated_step: int | None = None
-
-
-def fingerprint(weights: Iterable[Tensor]) -> str:
-    """Tells models apart by a sample of each tensor, whether they were loaded in bf16 or fp32."""
-    samples = [
-        weight.detach().flatten()[:: max(weight.numel() // 64, 1)].bfloat16().float().cpu() for weight in weights
-    ]
-    return hashlib.blake2b(b"".join(sample.numpy().tobytes() for sample in samples), digest_size=16).hexdigest()
+_CRITIC = "critic.safetensors"
 
 
 class Store:
-    """Writes and reads one trainer's models and checkpoints. Every rank must make the same calls."""
+    """Writes and reads one session's models and checkpoints. Every rank must make the same calls."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, networks: Networks, weights: Weights, optimizer: Optimizer, ranks: Ranks
+        self,
+        model: Any,
+        tokenizer: Any,
+        origins: Sequence[Path],
+        networks: Networks,
+        weights: Weights,
+        optimizer: Optimizer,
+        ranks: Ranks,
     ) -> None:
+        """`origins` are the folders that the model was loaded from."""
         self._model, self._tokenizer, self._weights, self._optimizer = model, tokenizer, weights, optimizer
-        self._ranks = ranks
+        self.origins, self._ranks = origins, ranks
         buffers = torch.nn.ModuleDict(networks.trained).named_buffers()
         self._critic: dict[str, Any] = {
             **{name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")},
@@ -71,32 +58,39 @@ class Store:
         gathered = ((name, self._weights.whole(tensor.detach())) for name, tensor in tensors.items())
         return {name: tensor.cpu().contiguous() for name, tensor in gathered if self._ranks.is_main}
 
-    def _write_model(self, folder: Path, critic: dict[str, Tensor], *, original_names: bool = True) -> None:
-        save_pretrained(self._model, folder, original_names=original_names)
-        self._tokenizer.save_pretrained(folder)
-        if critic:
-            save_file(critic, folder / _CRITIC)
-
-    def save_model(self, path: Path, *, replace: bool) -> None:
-        """With `replace`, nothing that `path` held stays; without, the files are written among its own."""
+    def _write(self, place: AbstractContextManager[Path], add_state: Callable[[Path], None] | None = None) -> None:
         critic = self._whole(self._critic)
 
         def write() -> None:
-            if not replace:
-                if (path / ("config.json" if hasattr(self._model, "peft_config") else ADAPTER_FILE)).exists():
-                    raise UsageError(
-                        f"An adapter and a whole model would be mixed up in {path}. Choose another folder."
-                    )
-                (path / _CRITIC).unlink(missing_ok=True)
-                return self._write_model(path, critic)
-            with whole_or_nothing(path) as folder:
-                self._write_model(folder, critic)
+            with place as folder:
+                save_pretrained(self._model, folder, original_names=add_state is None)
+                self._tokenizer.save_pretrained(folder)
+                write_witness(self._model, folder)
+                if critic:
+                    save_file(critic, folder / _CRITIC)
+                if add_state:
+                    add_state(folder)
 
         with self._weights.in_model():
             self._ranks.on_main(write)
 
-    def save_checkpoint(self, path: Path, state: Mapping[str, Any]) -> None:
-        critic = self._whole(self._critic)
+    def _refuse_origin(self, path: Path) -> None:
+        if path.resolve() in self.origins:
+            raise UsageError(f"{path} holds the model that training started from. Save to another folder.")
+
+    def save_model(self, path: Path, step: int | None = None) -> None:
+        """To a folder of the user's, which may hold other files."""
+        self._refuse_origin(path)
+        if self._ranks.on_main((path / STATE_FILE).exists):
+            raise UsageError(f"{path} is a checkpoint. Save to another folder.")
+        self._write(among_others(path, step))
+
+    def replace_model(self, path: Path, step: int) -> None:
+        """To one of a run's own folders, all at once."""
+        self._refuse_origin(path)
+        self._write(whole_or_nothing(path, step))
+
+    def save_checkpoint(self, path: Path, state: State) -> None:
         moments = self._whole(
             {
                 f"{name}/{kind}": tensor
@@ -105,70 +99,26 @@ class Store:
             }
         )
 
-        def write() -> None:
-            with whole_or_nothing(path) as folder:
-                self._write_model(folder, critic, original_names=False)
-                save_file(moments, folder / _OPTIMIZER)
-                (folder / _STATE).write_text(json.dumps(state, indent=1, default=str))
+        def add_state(folder: Path) -> None:
+            save_file(moments, folder / OPTIMIZER_FILE)
+            replace(state, weights=trained_fingerprint(self._model)).write(folder)
 
-        with self._weights.in_model():
-            self._ranks.on_main(write)
+        self._write(whole_or_nothing(path, state.position.step), add_state)
 
-    def load_checkpoint(self, path: Path) -> None:
-        with _read_from(path):
+    def load_checkpoint(self, path: Path, *, same_model: bool = True) -> None:
+        """Without `same_model`, the frozen weights have been changed on purpose."""
+        try:
             with torch.no_grad(), self._weights.in_model(changed=True):
                 load_weights(self._model, path)
                 stored = load_file(path / _CRITIC) if self._critic else {}
                 for name, master in self._critic.items():
                     master.copy_(self._weights.part(stored[name], master))
-            for key, tensor in load_file(path / _OPTIMIZER).items():
+                if same_model:
+                    self._ranks.on_main(lambda: check_witness(self._model, path))
+            for key, tensor in load_file(path / OPTIMIZER_FILE).items():
                 name, _, kind = key.rpartition("/")
                 master = self._weights.masters[name]
-                self._optimizer.adamw.state[master][kind].copy_(
-                    tensor if kind == "step" else self._weights.part(tensor, master)
-                )
-
-
-@contextmanager
-def _read_from(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError, SafetensorError, json.JSONDecodeError) as error:
-        raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error
-
-
-def state_of(position: Position, config: TrainingConfig, identity: Mapping[str, str]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "trainer": type(config).__name__,
-        "position": asdict(position),
-        "config": asdict(config),
-        "identity": dict(identity),
-    }
-
-
-def read_state(path: Path) -> dict[str, Any]:
-    with _read_from(path):
-        return json.loads((path / _STATE).read_bytes())
-
-
-def check_same_run(path: Path, state: Mapping[str, Any], config: TrainingConfig, identity: Mapping[str, str]) -> None:
-    if state["format_version"] > FORMAT_VERSION:
-        raise UsageError(f"{path} has format {state['format_version']}, which needs a later release of llmrl.")
-    if state["trainer"] != type(config).__name__:
-        raise UsageError(f"{path} was written under a {state['trainer']}, not a {type(config).__name__}.")
-    now = json.loads(json.dumps(asdict(config), default=str))
-    before = {field.name: field.default for field in fields(config)} | state["config"]
-    changes = [
-        f"{field.name} was {before[field.name]!r} and is now {now[field.name]!r}"
-        for field in fields(config)
-        if not field.metadata["free_on_resume"] and before[field.name] != now[field.name]
-    ]
-    changes = changes or [
-        f"{name} is not the same" for name, digest in identity.items() if state["identity"].get(name) != digest
-    ]
-    if changes:
-        raise UsageError(
-            f"Cannot resume from {path}: {'; '.join(changes)}. Undo that, or start a new run with this "
-            "checkpoint as its model."
-        )
+                moment = self._optimizer.adamw.state[master][kind]
+                moment.copy_(tensor if kind == "step" else self._weights.part(tensor, master))
+        except (OSError, KeyError, SafetensorError) as error:
+            raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error

@@ -1,45 +1,82 @@
-"""Merges an adapter, and proves that the result is the same model."""
+"""Writes a run's newest model with any adapter merged in, and proves that it is the model that was trained."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from llmrl.errors import RunError, UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.saving import save_pretrained
-from llmrl.runs.folder import whole_or_nothing
+from llmrl.models.witness import WITNESS_FILE, own_logprobs, probe_ids, write_witness
+from llmrl.runs.files import find_damage, holds_model, read_manifest, whole_or_nothing
+from llmrl.runs.folder import RunFolder, step_of
+from llmrl.runs.state import STATE_FILE, State
 
-_TEXT = "A good test reads the same way twice. What is 47 + 38? The answer is 85."
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 
 
-@torch.no_grad()
-def _logprobs(model: Any, ids: Tensor) -> Tensor:
-    return model.eval()(input_ids=ids, use_cache=False).logits[0].log_softmax(-1)
+@dataclass(frozen=True)
+class Exported:
+    source: Path
+    step: int | None
+    change: float  # of the log-probabilities through merging and writing, weighted by probability
+    is_witnessed: bool  # whether the source was checked against the live model's log-probabilities
+    damaged: dict[Path, str]  # newer weights that could not be used
 
 
-def export(source: Path, destination: Path, dtype: str = "float32") -> float:
-    """Returns how far the written model's log-probabilities are from the source's, weighted by probability."""
+def _step(folder: Path) -> int | None:
+    if (folder / STATE_FILE).exists():
+        return State.read(folder).position.step
+    return (read_manifest(folder) or {}).get("step")
+
+
+def newest_weights(source: Path) -> tuple[Path, dict[Path, str]]:
+    """In a run's folder, or `source` itself if that is a model. Also what is wrong with any newer ones."""
+    folder, final = RunFolder(source), source / "final"
+    checkpoint, damaged = folder.newest_whole_checkpoint()
+    if checkpoint is None or (holds_model(final) and _is_newer(final, checkpoint, folder)):
+        model = final if holds_model(final) or damaged else source
+        damage = find_damage(model) if model.is_dir() else None
+        if model.is_dir() and damage is None:
+            return model, {path: why for path, why in damaged.items() if step_of(path) > (_step(model) or 0)}
+        damaged |= {model: damage} if damage else {}
+    if checkpoint is None:
+        raise UsageError("; ".join(f"{path} is damaged: {why}" for path, why in damaged.items()) + ".")
+    return checkpoint, damaged
+
+
+def _is_newer(final: Path, checkpoint: Path, folder: RunFolder) -> bool:
+    if (step := _step(final)) is not None:
+        return step >= step_of(checkpoint)
+    # Format 1 did not record the step of final/.
+    went_on = any(record["step"] > step_of(checkpoint) for record in folder.read("metrics"))
+    return went_on and final.stat().st_mtime > checkpoint.stat().st_mtime
+
+
+def export(source: Path, destination: Path, dtype: str = "float32") -> Exported:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UsageError(f"{destination} already exists. Choose a new folder.")
     if not source.is_dir():
         raise UsageError(f"{source} is not a folder.")
-    opened, cpu = ModelSource(source / "final" if (source / "final").is_dir() else source), torch.device("cpu")
+    source, damaged = newest_weights(source)
+    # Loading checks a model against the log-probabilities that were saved with it.
+    opened, cpu = ModelSource(source), torch.device("cpu")
     tokenizer, model = opened.tokenizer(), opened.load(torch.float32, cpu)
-    ids = torch.tensor([tokenizer(_TEXT)["input_ids"]])
-    expected = _logprobs(model, ids)
+    ids = probe_ids(model)
+    expected = own_logprobs(model, ids)
     merged = model.merge_and_unload() if opened.has_adapter else model
-    with whole_or_nothing(destination.resolve()) as folder:
+    with whole_or_nothing(destination.resolve(), _step(source)) as folder:
         save_pretrained(merged.to(getattr(torch, dtype)), folder)
         tokenizer.save_pretrained(folder)
         del model, merged
-        actual = _logprobs(ModelSource(folder).load(torch.float32, cpu), ids)
-        change = float(((actual - expected).abs() * expected.exp()).sum(-1).mean())
+        reopened = ModelSource(folder).load(torch.float32, cpu)
+        gaps = (own_logprobs(reopened, ids) - expected).abs() * expected.exp()
+        change = float(gaps.where(expected.isfinite() | expected.isnan(), 0).sum(-1).mean())
         if not change <= _TOLERANCE[dtype]:
             raise RunError(
                 f"The merged model's log-probabilities differ by {change:.2g}, so nothing was written. "
                 "An adapter on tied embeddings cannot be merged; load it with peft instead."
             )
-    return change
+        write_witness(reopened, folder)
+    return Exported(source, _step(source), change, (source / WITNESS_FILE).exists(), damaged)

@@ -1,147 +1,200 @@
-"""A run's folder: its config, logs, checkpoints and models."""
+"""A run's folder. One run at a time owns it, and replaces only what llmrl wrote there."""
 
-import json
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
-from safetensors import SafetensorError
+lazy import filelock
 
-from llmrl.errors import RunError, UsageError
+from llmrl.errors import UsageError
+from llmrl.runs import logs, settings_file
+from llmrl.runs.files import discard, flush_to_disk, holds_model, remove
+from llmrl.runs.state import checkpoint_damage, is_checkpoint
 
-_LOGS = ("metrics.jsonl", "evaluations.jsonl", "completions.jsonl")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_LEFTOVER = re.compile(r"\.(checkpoint-\d+|final|best)\.(partial|old|deleted)")
+_MODELS = ("final", "best")
+_STARTING = ".starting"
 
 
-def _flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None
+    continues: bool  # the run that the folder holds
+    damaged: dict[Path, str]  # later checkpoints, each with what is wrong
 
 
-def _remove(path: Path) -> None:
-    """Renames first, so that a half-deleted folder is never taken for a whole one."""
-    if path.is_dir():
-        trash = path.with_name(f".{path.name}.old")
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
-    path.unlink(missing_ok=True)
-
-
-@contextmanager
-def whole_or_nothing(path: Path) -> Iterator[Path]:
-    """A folder to write into, which takes the place of `path` only once it is complete and on disk."""
-    staging = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        for written in [*staging.rglob("*"), staging]:
-            _flush_to_disk(written)
-        replaced = path.rename(staging.with_suffix(".old")) if path.exists() else None
-        staging.rename(path)
-        _flush_to_disk(path.parent)
-        if replaced:
-            shutil.rmtree(replaced)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {path}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _name_of(value: Any) -> str:
-    return str(value).removeprefix("torch.")
-
-
-def _json_safe(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
 
 
 class RunFolder:
-    def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser()
+    """A new run in a used folder writes beside the old one, and takes its place only once it has a step."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = self.home = Path(path).expanduser()  # `home` is where the run writes for now
+        self._old: list[Path] = []
+        self._keeps_old = False
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process ends, however that happens."""
+        if self.path.is_file():
+            raise UsageError(f"output_dir {self.path} is a file.")
+        lock = filelock.FileLock(self.path / ".llmrl.lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot write in output_dir {self.path}: {error}") from error
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.path / _STARTING, ignore_errors=True)
+            lock.release()
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        steps = {path: _CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoint-*")}
-        return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
+        """Ours, oldest first."""
+        named = (path for path in self.path.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
+        return sorted(filter(is_checkpoint, named), key=step_of)
 
-    def holds(self, path: Path | str) -> bool:
-        return Path(path).resolve().parent == self.path.resolve()
+    def newest_whole_checkpoint(self) -> tuple[Path | None, dict[Path, str]]:
+        """And what is wrong with each later one."""
+        damaged: dict[Path, str] = {}
+        for checkpoint in reversed(self.checkpoints()):
+            if (damage := checkpoint_damage(checkpoint)) is None:
+                return checkpoint, damaged
+            damaged[checkpoint] = damage
+        return None, damaged
 
     def _results(self) -> list[Path]:
         """What it would hurt to lose."""
-        named = [self.path / name for name in ("metrics.jsonl", "final", "best")]
-        return [path for path in named if path.exists()] + self.checkpoints()
+        models = filter(holds_model, (self.path / name for name in _MODELS))
+        return [*self.checkpoints(), *models, *self.path.glob("metrics.jsonl")]
 
-    def starting_point(
-        self, resume: bool | str | Path | None, overwrite: bool, needed: Sequence[Path] = ()
-    ) -> Path | None:
-        """The checkpoint to load, if any. Refuses to lose results that the user has not given up, or `needed`."""
+    def _logs(self) -> list[Path]:
+        return [self.home / name for name in logs.LOGS if (self.home / name).exists()]
+
+    def check_free(self, resume: bool | str | Path | None, overwrite: bool) -> None:
+        """Refuses to lose results that the user has not given up."""
         if self.path.is_file():
             raise UsageError(f"output_dir {self.path} is a file.")
-        checkpoints, results = self.checkpoints(), self._results()
+        is_ours = bool(self.checkpoints()) or settings_file.describes_a_run(self.path)
+        theirs = [path for path in self.path.glob("checkpoint-*") if holds_model(path) and not is_checkpoint(path)]
+        if theirs := theirs + ([] if is_ours else self._results() + self._logs()):
+            raise UsageError(
+                f"{self.path} holds a {theirs[0].name} that llmrl did not write. Choose another output_dir."
+            )
         if resume is True:
-            if checkpoints:
-                return checkpoints[-1]
-            if (self.path / "final").exists():
+            if not self.checkpoints() and holds_model(self.path / "final"):
                 raise UsageError(f"{self.path} holds a finished run without a checkpoint, which cannot be resumed.")
-            overwrite = True
-        checkpoint = Path(resume).expanduser() if resume and resume is not True else None
-        if checkpoint is not None and not checkpoint.is_dir():
-            raise UsageError(f"resume_from_checkpoint: {checkpoint} is not a folder.")
-        if checkpoint is not None and self.holds(checkpoint):
-            if checkpoints and checkpoints[-1].name != checkpoint.name:
-                raise UsageError(
-                    f"{self.path} goes on past {checkpoint.name}. To branch off, choose another output_dir."
-                )
-        elif results and not overwrite:
+        elif resume and not Path(resume).expanduser().is_dir():
+            raise UsageError(f"resume_from_checkpoint: {resume} is not a folder.")
+        elif self._results() and not overwrite and not (resume and self._holds(Path(resume))):
             raise UsageError(
                 f"{self.path} already holds a run. Choose another output_dir, go on with resume_from_checkpoint, "
                 "or replace it with overwrite_output_dir."
             )
-        elif model := next((path for path in results if path.resolve() in needed), None):
-            raise UsageError(
-                f"Starting afresh in {self.path} would delete the model {model}. Choose another output_dir."
-            )
-        return checkpoint
 
-    def start(self, config: Mapping[str, Any], last_steps: Mapping[str, int] | None) -> None:
-        """Keeps each log up to its step in `last_steps`. Without those, drops all that an earlier run left."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for leftover in [*self.path.glob(".*.partial"), *self.path.glob(".*.old")]:
-            if leftover.stem[1:].partition("-")[0] in ("checkpoint", "final", "best"):
-                shutil.rmtree(leftover)
-        if last_steps is None:
-            for path in [*self._results(), *self._logs()]:
-                _remove(path)
+    def _holds(self, path: Path) -> bool:
+        return path.expanduser().resolve().parent == self.path.resolve()
+
+    def find_start(self, resume: bool | str | Path | None, overwrite: bool, needed: Sequence[Path]) -> Start:
+        """Changes nothing. `needed` are the folders of the starting model."""
+        self.check_free(resume, overwrite)
+        asked = Path(resume).expanduser() if resume and resume is not True else None
+        continues = self._holds(asked) if asked else bool(resume and self.checkpoints())
+        newest, damaged = self.newest_whole_checkpoint() if continues else (None, {})
+        checkpoint = asked or newest or next(iter(damaged), None)
+        if checkpoint not in (None, newest) and (damage := checkpoint_damage(checkpoint)):
+            raise UsageError(f"{checkpoint} is not a whole checkpoint: {damage}.")
+        if continues and checkpoint and newest and checkpoint.name != newest.name:
+            raise UsageError(f"{self.path} goes on past {checkpoint.name}. To branch off, choose another output_dir.")
+        if model := next((path for path in self._results() if path.resolve() in needed), None):
+            raise UsageError(f"A run in {self.path} would delete the model {model}. Choose another output_dir.")
+        return Start(checkpoint, continues, damaged)
+
+    def go_on(self, start: Start, step: int, evaluated_step: int | None) -> Iterator[str]:
+        """Takes the folder back to a checkpoint's step. Yields what it found damaged."""
+        self._clear_leftovers()
+        for checkpoint, damage in start.damaged.items():
+            aside = checkpoint.rename(self._unused_name(f"damaged-{checkpoint.name}"))
+            yield f"{checkpoint} is damaged: {damage}. It is now {aside.name}."
+        last_steps = {"evaluations": -1 if evaluated_step is None else evaluated_step, "events": math.inf}
         for log in self._logs():
-            assert last_steps is not None
-            with log.open("rb") as lines:
-                whole = (line for line in lines if line.endswith(b"\n"))
-                os.truncate(log, sum(len(line) for line in whole if json.loads(line)["step"] <= last_steps[log.stem]))
-        text = yaml.safe_dump(json.loads(json.dumps(config, default=_name_of)), sort_keys=False, allow_unicode=True)
-        (self.path / "config.yaml").write_text(text, encoding="utf-8")
+            if lines := logs.cut(log, last_steps.get(log.stem, step)):
+                yield f"Dropped {len(lines)} damaged lines from {log}, the first of them line {lines[0]}."
 
-    def _logs(self) -> list[Path]:
-        return [self.path / name for name in _LOGS if (self.path / name).exists()]
+    def begin(self, *, overwrite: bool) -> None:
+        """Starts a new run. Without `overwrite`, an earlier one's results will be moved and not deleted."""
+        self._clear_leftovers()
+        results = self._results()
+        self._old = list(dict.fromkeys([*results, *self._logs(), *self.path.glob("tensorboard/**/events.out.*")]))
+        self._old += self.path.glob("tensorboard/*/hparams.yml")
+        self._keeps_old = bool(results) and not overwrite
+        if self._old:
+            self.home = self.path / _STARTING
+            self.home.mkdir()
+
+    def take_over(self) -> Path | None:
+        """Puts the new run in the old one's place. Returns where that went, if it was kept."""
+        if self.home == self.path:
+            return None
+        aside = self._unused_name("earlier") if self._keeps_old else None
+        for path in [*self._old, *settings_file.own_files(self.path)]:
+            if aside:
+                (moved := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(moved)
+            else:
+                remove(path)
+        for path in list(self.home.iterdir()):
+            target = self.path / (settings_file.NAMES[1] if (self.path / path.name).is_file() else path.name)
+            added = target.rename(self.path / f".{path.name}.added") if target.is_dir() else None
+            path.rename(target)
+            if added:  # by the user, to the old run's best/
+                shutil.copytree(added, target, dirs_exist_ok=True)
+                shutil.rmtree(added)
+        self.home.rmdir()
+        self.home = self.path
+        return aside
+
+    def _unused_name(self, stem: str) -> Path:
+        return next(path for number in count(1) if not (path := self.path / f"{stem}.{number}").exists())
+
+    def _clear_leftovers(self) -> None:
+        """Of a run that was killed while it saved."""
+        shutil.rmtree(self.path / _STARTING, ignore_errors=True)
+        for leftover in sorted(self.path.glob(".*.*")):
+            if not (match := _LEFTOVER.fullmatch(leftover.name)):
+                continue
+            own = self.path / match[1]
+            if match[2] == "partial":
+                shutil.rmtree(leftover)
+            elif match[2] == "old" and match[1] in _MODELS and not own.exists():
+                leftover.rename(own)
+            else:
+                discard(leftover, own)
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        settings_file.write(self.home, settings)
+
+    def append(self, log: str, record: Mapping[str, Any]) -> None:
+        logs.append(self.home / f"{log}.jsonl", record)
+
+    def read(self, log: str) -> Iterator[dict[str, Any]]:
+        return logs.records(self.path / f"{log}.jsonl")
 
     def flush_logs(self) -> None:
         for log in self._logs():
-            _flush_to_disk(log)
-
-    def append(self, log: str, record: Mapping[str, Any]) -> None:
-        with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({key: _json_safe(value) for key, value in record.items()}, default=str) + "\n")
+            flush_to_disk(log)
 
     def prune_checkpoints(self, keep: int | None) -> None:
         for path in self.checkpoints()[: -keep if keep else 0]:
-            _remove(path)
+            remove(path)

@@ -1,81 +1,108 @@
 """A run while it trains: where it stands, and what it writes and shows on the way."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llmrl.config import TrainingConfig
 from llmrl.distributed.ranks import Ranks
-from llmrl.errors import RunError, UsageError
+from llmrl.errors import RewardError
 from llmrl.evaluation.results import Evaluation
 from llmrl.progress import expendable_output
 from llmrl.reporting.diagnosis import Diagnosis
 from llmrl.reporting.display import Display
 from llmrl.reporting.metrics import group_record
-from llmrl.reporting.trackers import Trackers
-from llmrl.runs.checkpoint import Position, Store, check_same_run, read_state, state_of
-from llmrl.runs.folder import RunFolder
+from llmrl.reporting.trackers import TrackedRun, Trackers
+from llmrl.runs import settings_file
+from llmrl.runs.checkpoint import Store
+from llmrl.runs.folder import RunFolder, Start
+from llmrl.runs.identity import Identity
 from llmrl.runs.signals import Interrupts
+from llmrl.runs.state import Position, State
 from llmrl.types import Group, Target
+
+_REWARD_FAILED = "a reward failed"
 
 
 class Run:
     """Every rank has one, and makes the same calls. Only rank 0 writes."""
 
-    def __init__(
-        self, config: TrainingConfig, identity: Mapping[str, str], store: Store, ranks: Ranks, total_steps: int
-    ) -> None:
-        self._config, self._identity, self._store, self._ranks = config, identity, store, ranks
-        self._total_steps = total_steps
+    def __init__(self, identity: Identity, store: Store, ranks: Ranks, total_steps: int) -> None:
+        self._identity, self._store, self._ranks, self._total_steps = identity, store, ranks, total_steps
+        self._config = config = identity.config
         self._folder, self._trackers = RunFolder(config.output_dir), Trackers(config.report_to)
         self.display = Display(enabled=ranks.is_main)
         self._diagnosis = Diagnosis(config.compares_groups)
         self._interrupts = Interrupts(noted_only=ranks.size > 1)
         self.position = Position(beta=config.beta)
+        self._run_id = secrets.token_hex(4)
         self._saved_step = 0
         self._settled_updates = store.updates_begun
+        self.owns_folder = False
 
     @contextmanager
     def opened(
-        self, resume: bool | str | Path | None, recorded_config: Mapping[str, Any], model_folders: Sequence[Path]
+        self, resume: bool | str | Path | None, allow_changes: Collection[str], settings: Mapping[str, Any]
     ) -> Iterator[None]:
-        """Claims the folder and loads any checkpoint. If the block fails, the last finished step is saved."""
-        self._open(resume, recorded_config, model_folders)
-        with self._interrupts.caught(), expendable_output():
+        """Locks the folder and loads any checkpoint. If the block fails, the last finished step is saved."""
+        self._identity.check_names(allow_changes)
+        with ExitStack() as stack:
+            self._ranks.on_main(lambda: stack.enter_context(self._folder.locked()))
+            stack.enter_context(expendable_output())
+            stack.callback(self._trackers.close)
+            stack.callback(self.display.close)
+            self._open(resume, allow_changes, settings_file.shareable(settings))
+            stack.enter_context(self._interrupts.caught())
             try:
                 yield
             except BaseException as error:
                 self._rescue(error)
                 raise
-            finally:
-                self.display.close()
-                self._trackers.close()
 
-    def _open(
-        self, resume: bool | str | Path | None, recorded_config: Mapping[str, Any], model_folders: Sequence[Path]
-    ) -> None:
-        config, folder = self._config, self._folder
-        checkpoint = self._ranks.on_main(
-            lambda: folder.starting_point(resume, config.overwrite_output_dir, model_folders)
+    def _open(self, resume: bool | str | Path | None, allowed: Collection[str], settings: Mapping[str, Any]) -> None:
+        folder, overwrite = self._folder, self._config.overwrite_output_dir
+        start = self._ranks.on_main(lambda: folder.find_start(resume, overwrite, self._store.origins))
+        changes = self._load(start, allowed) if start.checkpoint else []
+        step, self.owns_folder = self.position.step, start.continues
+
+        def begin() -> None:
+            if start.continues:
+                for damage in folder.go_on(start, step, self.position.evaluated_step):
+                    self.display.warn(damage)
+            else:
+                folder.begin(overwrite=overwrite)
+            if start.checkpoint:
+                self.display.say(f"Resuming after step {step}, from {start.checkpoint}.")
+                folder.append("events", {"step": step, "event": "resumed", "changes": changes})
+            for change in changes:
+                self.display.say(f"Going on although {change}.")
+            folder.write_settings(settings)
+            self._trackers.start(TrackedRun(folder.path, self._run_id, step, settings))
+
+        self._ranks.on_main(begin)
+
+    def _load(self, start: Start, allowed: Collection[str]) -> list[str]:
+        """Returns what has changed on purpose."""
+        assert start.checkpoint is not None
+        state = self._ranks.on_main(partial(State.read, start.checkpoint))
+        events = self._ranks.on_main(lambda: list(self._folder.read("events")) if start.continues else [])
+        failed = any(each.get("event") == _REWARD_FAILED and each["step"] >= state.position.step for each in events)
+        self._identity, self.position, changes = self._ranks.together(
+            partial(self._identity.resumed, start.checkpoint, state, allowed, reward_failed=failed)
         )
-        if checkpoint is not None:
-            state = read_state(checkpoint)
-            check_same_run(checkpoint, state, config, self._identity)
-            self._store.load_checkpoint(checkpoint)
-            self.position = Position(**state["position"])
-            self.display.say(f"Resuming after step {self.position.step}, from {checkpoint}.")
-        continues = checkpoint is not None and folder.holds(checkpoint)
-        self._saved_step = self.position.step if continues else 0
+        same_model = not {change.name for change in changes} & {"model", "model_init_kwargs"}
+        self._store.load_checkpoint(start.checkpoint, same_model=same_model)
+        if start.continues:
+            self._saved_step, self._run_id = self.position.step, state.run_id or self._run_id
+        return [change.description for change in changes]
 
-        def start() -> None:
-            step, evaluated = self.position.step, self.position.evaluated_step or 0
-            last_steps = {"metrics": step, "completions": step, "evaluations": evaluated}
-            folder.start(recorded_config, last_steps if continues else None)
-            self._trackers.start(folder.path, recorded_config)
-
-        self._ranks.on_main(start)
+    def _take_over_folder(self) -> None:
+        if not self.owns_folder and (aside := self._ranks.on_main(self._folder.take_over)):
+            self.display.say(f"An earlier attempt left no checkpoint. What it wrote is now in {aside}.")
+        self.owns_folder = True
 
     def is_due(self, interval: int | None) -> bool:
         return bool(interval and self.position.step % interval == 0)
@@ -110,6 +137,7 @@ class Run:
             for warning in self._diagnosis.observe(metrics, group.episodes[0].text, error):
                 self.display.warn(warning)
 
+        self._take_over_folder()
         self._ranks.on_main(record)
         self.position, self._settled_updates = position, self._store.updates_begun
 
@@ -124,7 +152,7 @@ class Run:
             if reward is not None and (best is None or reward > best):
                 best = reward
                 if self._config.keep_best:
-                    self._store.save_model(self._folder.path / "best", replace=True)
+                    self._store.replace_model(self._folder.home / "best", position.step)
             self._ranks.on_main(lambda: self._folder.append("evaluations", metrics))
             baseline = position.baseline if position.step else evaluation.prompt_rewards
             self.position = replace(position, baseline=baseline, best_reward=best, evaluated_step=position.step)
@@ -137,8 +165,9 @@ class Run:
         if step == self._saved_step:
             return False
         with self._interrupts.held():
+            self._take_over_folder()
             self._ranks.on_main(self._folder.flush_logs)
-            state = state_of(self.position, self._config, self._identity)
+            state = self._identity.state(self.position, self._run_id)
             self._store.save_checkpoint(self._folder.path / f"checkpoint-{step}", state)
             self._saved_step = step
             self._ranks.on_main(lambda: self._folder.prune_checkpoints(self._config.save_total_limit))
@@ -147,15 +176,19 @@ class Run:
     def save_final(self) -> None:
         self.display.close()
         with self._interrupts.held():
-            self._store.save_model(self._folder.path / "final", replace=True)
+            self._take_over_folder()
+            self._store.replace_model(self._folder.path / "final", self.position.step)
         self.display.say(f"The trained model is in {self._folder.path / 'final'}.")
 
     def _rescue(self, error: BaseException) -> None:
         """Keeps the finished steps, if the weights are still those of the last one."""
-        # Other ranks join in the save only after an error that they all share.
-        shared = self._ranks.size == 1 or isinstance(error, UsageError | RunError | KeyboardInterrupt | SystemExit)
+        if isinstance(error, RewardError) and self._ranks.is_main:
+            with suppress(OSError):
+                self._folder.append(
+                    "events", {"step": self.position.step, "event": _REWARD_FAILED, "error": str(error)}
+                )
         mid_update = self._store.updates_begun != self._settled_updates
-        if mid_update or not shared or not self._config.save_steps or not self.position.step:
+        if mid_update or not self._ranks.all_have(error) or not self._config.save_steps or not self.owns_folder:
             return
         try:
             self.save_checkpoint()

@@ -1,11 +1,17 @@
 """Calls transformers' `TrainerCallback`s, on every rank, and keeps the `TrainerState` that they read."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState
 
+from llmrl.errors import UsageError
 from llmrl.session import Session
+
+logger = logging.getLogger("llmrl")
+
+_NEVER_CALLED = ("on_substep_end", "on_prediction_step", "on_predict", "on_push_begin")
 
 
 class _Arguments:
@@ -26,36 +32,55 @@ class Callbacks:
         self._arguments, self._state, self._session = _Arguments(config), state, session
         self._callbacks: list[Any] = []
         self._control = TrainerControl()
+        self._is_in_epoch = False
         for callback in callbacks:
             self.add(callback)
 
     def add(self, callback: Any) -> None:
-        self._callbacks.append(callback() if isinstance(callback, type) else callback)
+        callback = callback() if isinstance(callback, type) else callback
+        for event in _NEVER_CALLED:
+            if getattr(type(callback), event, None) not in (None, getattr(TrainerCallback, event)):
+                logger.warning("%s.%s is not supported, and will never be called.", type(callback).__name__, event)
+        self._callbacks.append(callback)
 
     def call(self, event: str, **arguments: Any) -> None:
-        session = self._session
-        for callback in self._callbacks:
-            returned = getattr(callback, event)(
-                self._arguments,
-                self._state,
-                self._control,
-                model=session.model,
-                processing_class=session.processing_class,
-                optimizer=session.optimizer.adamw,
-                lr_scheduler=session.optimizer.scheduler,
-                **arguments,
-            )
-            self._control = returned or self._control
+        """A callback that raises on one rank stops them all."""
+        session, optimizer = self._session, self._session.optimizer
+        arguments |= {"model": session.model, "processing_class": session.processing_class}
+        arguments |= {"optimizer": optimizer.adamw, "lr_scheduler": optimizer.scheduler}
 
-    def begin_training(self, step: int, best_reward: float | None) -> None:
-        self._state.global_step, self._state.best_metric, self._state.log_history = step, best_reward, []
+        def call_each() -> None:
+            for hook in filter(None, (getattr(callback, event, None) for callback in self._callbacks)):
+                self._control = hook(self._arguments, self._state, self._control, **arguments) or self._control
+            if self._control.should_epoch_stop:
+                raise UsageError("A callback set should_epoch_stop, which is not supported. Set should_training_stop.")
+
+        session.ranks.gather(call_each)
+
+    def begin_training(self, step: int, epoch: float, best_reward: float | None) -> None:
+        state, self._control, self._is_in_epoch = self._state, TrainerControl(), False
+        state.global_step, state.epoch, state.best_metric, state.log_history = step, epoch, best_reward, []
         self.call("on_train_begin")
 
+    def begin_step(self) -> None:
+        if not self._is_in_epoch:
+            self._is_in_epoch = True
+            self.call("on_epoch_begin")
+        self.call("on_step_begin")
+
     def end_step(self, metrics: dict[str, Any], epoch: float) -> None:
+        ends_epoch = int(epoch) > int(self._state.epoch)
         self._state.global_step, self._state.epoch = metrics["step"], epoch
         self._state.log_history.append(metrics)
         self.call("on_step_end")
         self.call("on_log", logs=metrics)
+        if ends_epoch:
+            self.end_epoch()
+
+    def end_epoch(self) -> None:
+        if self._is_in_epoch:
+            self._is_in_epoch = False
+            self.call("on_epoch_end")
 
     def end_evaluation(self, metrics: dict[str, Any], best_reward: float | None) -> None:
         self._state.log_history.append(metrics)

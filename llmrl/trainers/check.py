@@ -13,7 +13,7 @@ from llmrl.errors import UsageError
 from llmrl.models.hardware import peak_memory
 from llmrl.reporting.diagnosis import has_signal
 from llmrl.rewards.scoring import Scorer
-from llmrl.runs.checkpoint import Position
+from llmrl.runs.state import Position
 from llmrl.trainers.loop import Experience
 from llmrl.trainers.trainer import Trainer
 from llmrl.types import Episode

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
-from llmrl.data.schedule import Schedule, digest, is_stream, read_tasks
+from llmrl.data.schedule import Schedule, is_stream, read_tasks
 from llmrl.data.sources import open_dataset
 from llmrl.data.tasks import TaskReader, template_fields
 from llmrl.envs.world import World
@@ -121,13 +121,3 @@ class Inputs:
         limit = None if whole and not is_stream(rows) else self._config.eval_size
         with seeded_globals(derive_seed("holdout")):
             return read_tasks(rows, replace(reader, max_completion_length=self.eval_length), limit)
-
-    def identity(self) -> dict[str, str]:
-        """What a resumed run must share with its checkpoint, by name."""
-        chat, world = self.chat, self.world
-        rewards = [(reward.name, getattr(reward.function, "keywords", {})) for reward in self.rewards]
-        return {
-            "reward_funcs": digest(rewards),
-            "the tokenizer": digest([chat.tokenizer.chat_template, len(chat.tokenizer)]),
-            "tools or environment_factory": digest(world and world.outline),
-        }

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -16,8 +17,8 @@ from llmrl.reporting.metrics import rollout_metrics
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
-from llmrl.runs.checkpoint import Position
 from llmrl.runs.run import Run
+from llmrl.runs.state import Position
 from llmrl.seeds import derive_seed
 from llmrl.session import Session, rollout_seed
 from llmrl.trainers.callbacks import Callbacks
@@ -48,13 +49,13 @@ class Loop:
     def train(self, run: Run) -> None:
         config, callbacks = self.config, self.callbacks
         self.session.optimizer.seek(run.position.step)
-        callbacks.begin_training(run.position.step, run.position.best_reward)
+        callbacks.begin_training(run.position.step, self.schedule.epochs(run.position.cursor), run.position.best_reward)
         # A checkpoint taken on the way out may precede its step's evaluation.
         if run.position.step == 0 or run.is_due(config.eval_steps):
             self._evaluate(run)
 
         while not self._is_finished(run.position) and not callbacks.take("should_training_stop"):
-            callbacks.call("on_step_begin")
+            callbacks.begin_step()
             experience = self.explore(run.position)
             with run.uninterrupted():
                 position, metrics = self.learn(run.position, experience)
@@ -66,6 +67,7 @@ class Loop:
             if callbacks.take("should_save") or run.is_due(config.save_steps):
                 self._save_checkpoint(run)
 
+        callbacks.end_epoch()
         self._evaluate(run)
         if config.save_steps:
             self._save_checkpoint(run)
@@ -80,7 +82,7 @@ class Loop:
         kept: list[Group] = []
         logged: dict[str, float] = {}
         for attempt in range(1 + resamples):
-            tasks, cursor = self.schedule.draw(cursor, config.prompts_per_step)
+            tasks, cursor = self.session.ranks.together(partial(self.schedule.draw, cursor, config.prompts_per_step))
             seed = rollout_seed(config.seed, position.step, attempt)
             groups, more = self.collector.collect(tasks, seed, config.select(RolloutSettings), stopwatch)
             sampled, logged = sampled + groups, more | logged
@@ -95,8 +97,8 @@ class Loop:
                 kept[: config.prompts_per_step], position.beta, self.session.measure
             )
         metrics = {**rollout_metrics(sampled), "completions/trained": len(targets), **estimates}
-        if config.skip_long_prompts:
-            metrics["rows_skipped"] = cursor - position.cursor - len(sampled)
+        if (skipped := cursor - position.cursor - len(sampled)) or config.skip_long_prompts:
+            metrics["rows_skipped"] = skipped
         metrics |= {name: value for name, value in logged.items() if name not in metrics}
         return Experience(sampled, targets, cursor, metrics, stopwatch, started)
 

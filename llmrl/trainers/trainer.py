@@ -1,6 +1,8 @@
 """Builds the parts of a run from the user's arguments."""
 
 import inspect
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -11,20 +13,24 @@ from transformers.trainer_utils import TrainOutput
 
 from llmrl.config import TrainingConfig
 from llmrl.config.options import refuse_unknown
-from llmrl.data.schedule import digest
+from llmrl.config.training import REWARD_MODEL_BETA
 from llmrl.distributed.ranks import Ranks
+from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
+from llmrl.redaction import redacted
 from llmrl.references import describe
 from llmrl.reporting.trackers import require_installed
+from llmrl.rewards.loading import Reward
+from llmrl.rewards.models import RewardModel
 from llmrl.rollout.collector import Collector
-from llmrl.runs.checkpoint import fingerprint
+from llmrl.runs.folder import RunFolder
+from llmrl.runs.identity import Identity, code_identity, data_identity, format_1_identity, model_identity
 from llmrl.runs.run import Run
+from llmrl.runs.state import State
 from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.trainers.inputs import Inputs
 from llmrl.trainers.loop import Loop
-
-_ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules", "use_rslora", "use_dora", "modules_to_save")
 
 
 def _recorded(given: Any) -> Any:
@@ -34,6 +40,17 @@ def _recorded(given: Any) -> Any:
     if isinstance(given, dict):
         return {name: _recorded(each) for name, each in given.items()}
     return given if isinstance(given, str | Path | int | float | None) else describe(given)
+
+
+def _needs_default_beta(args: TrainingConfig, rewards: Sequence[Reward]) -> bool:
+    """A learned reward can pay well for gibberish, unless a KL term holds the policy to language."""
+    if args.beta or "beta" in args.given or not any(isinstance(reward.function, RewardModel) for reward in rewards):
+        return False
+    # A run that began without one goes on as it was.
+    for checkpoint in [] if args.overwrite_output_dir else RunFolder(args.output_dir).checkpoints():
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return State.read(checkpoint).config["beta"] > 0
+    return True
 
 
 class Trainer:
@@ -73,10 +90,15 @@ class Trainer:
             raise UsageError(f"{type(self).__name__} takes llmrl.{self.config_class.__name__}, not {type(args)}.")
         # Whatever can be refused without the weights is, before they load.
         ranks = Ranks.join()
+        redacted([args.model_init_kwargs, reward_funcs])  # From here on, no message shows their secrets.
         require_installed(args.report_to)
         self._inputs = inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory)
         schedule = inputs.schedule(train_dataset, hold_out=eval_dataset is None)
-        self.survey, eval_tasks = schedule.survey(), inputs.eval_tasks(eval_dataset, schedule)
+        eval_tasks = inputs.eval_tasks(eval_dataset, schedule)
+        schedule.leave_out(eval_tasks)
+        self.survey = schedule.survey()
+        if _needs_default_beta(args, inputs.rewards):
+            args = replace(args, beta=REWARD_MODEL_BETA)
         if not eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
         longest_prompt = max(*self.survey.lengths, *(len(task.prompt_ids) for task in eval_tasks), 0)
@@ -92,11 +114,12 @@ class Trainer:
         self.model, self.processing_class = session.model, session.processing_class
         self.args = args = replace(args, learning_rate=session.learning_rate)
         self.state = TrainerState(
-            max_steps=total_steps, is_world_process_zero=ranks.is_main, is_local_process_zero=ranks.is_main
+            max_steps=total_steps, is_world_process_zero=ranks.is_main, is_local_process_zero=ranks.is_first_on_its_node
         )
         self._callbacks = Callbacks(callbacks or [], args, self.state, session)
         collector = Collector(session.sampling, inputs.scorer, inputs.world, ranks, self.state)
-        self.schedule, self.rewards = schedule.within(session.networks.policy.traits.context), inputs.rewards
+        schedule.limit_context(session.networks.policy.traits.context)
+        self.schedule, self.rewards = schedule, inputs.rewards
         self.loop = Loop(session, self.schedule, collector, eval_tasks, self._callbacks, args)
 
         self._arguments = {
@@ -110,33 +133,45 @@ class Trainer:
                 for name, rows in (("train_dataset", train_dataset), ("eval_dataset", eval_dataset))
             },
         }
-        # Under a KL term the starting weights are the reference. A new adapter's A is random, but has no effect yet.
-        fixed = (
-            w for n, w in self.model.named_parameters() if not w.requires_grad or (args.beta and "lora_A" not in n)
+        data = data_identity(self.survey.fingerprint, eval_tasks, self.processing_class)
+        require_same(ranks, data, "Give every rank the same rows in the same order, and seed any shuffle or split.")
+        is_saved_adapter = inputs.source.has_adapter and isinstance(model, str | Path)
+        has_random_start = hasattr(self.model, "peft_config") and not args.beta and not is_saved_adapter
+        self._identity = Identity(
+            args,
+            model_identity(self.model, has_random_start=has_random_start)
+            | data
+            | code_identity(inputs.rewards, reward_funcs, inputs.world),
+            format_1_identity(self.model, args.beta, inputs.rewards),
         )
-        adapter = getattr(self.model, "active_peft_config", None)
-        self._identity = {
-            "the starting model": fingerprint(fixed),
-            "train_dataset": self.survey.fingerprint,
-            "eval_dataset": digest([(task.prompt, task.columns) for task in eval_tasks]),
-            "the adapter's config": digest([getattr(adapter, name, None) for name in _ADAPTER_SETTINGS]),
-            **inputs.identity(),
-        }
         self._run: Run | None = None
         self._is_training = False
+        session.optimizer.adamw.register_step_pre_hook(lambda *_: self._callbacks.call("on_pre_optimizer_step"))
+        session.optimizer.adamw.register_step_post_hook(lambda *_: self._callbacks.call("on_optimizer_step"))
+        self._callbacks.call("on_init_end")
 
-    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
-        """With `True`, goes on from the last checkpoint in `output_dir`, or starts if there is none yet."""
-        session = self.session
+    def train(
+        self, resume_from_checkpoint: bool | str | Path | None = None, *, allow_changes: str | Collection[str] = ()
+    ) -> TrainOutput:
+        """With `True`, goes on from the last checkpoint in `output_dir`, or starts if there is none yet.
+
+        `allow_changes` names the options and arguments that may differ from the checkpoint's.
+        """
+        session, allowed = self.session, [allow_changes] if isinstance(allow_changes, str) else allow_changes
         session.restart()
-        self._run = run = Run(self.args, self._identity, session.store, session.ranks, self.state.max_steps)
-        with run.opened(resume_from_checkpoint, self._arguments | asdict(self.args), self._inputs.source.folders):
-            run.display.say(self._summary())
-            self._is_training = True
-            try:
+        run = Run(self._identity, session.store, session.ranks, self.state.max_steps)
+        try:
+            with run.opened(resume_from_checkpoint, allowed, self._arguments | asdict(self.args)):
+                self._run, self._is_training = run, True
+                run.display.say(self._summary())
                 self.loop.train(run)
-            finally:
-                self._is_training = False
+        except BaseException as error:
+            # Gathering a sharded model takes every rank.
+            if session.ranks.all_have(error):
+                session.weights.restore_model()
+            raise
+        finally:
+            self._is_training = False
         session.weights.restore_model()
         history = self.state.log_history
         losses = [metrics["loss"] for metrics in history if "loss" in metrics]
@@ -153,6 +188,10 @@ class Trainer:
         if preset := getattr(args, "preset", None):
             names = dict.fromkeys(name for settings in getattr(args, "presets", {}).values() for name in settings)
             lines.append(f"Preset {preset}: " + ", ".join(f"{name}={getattr(args, name)}" for name in names))
+        if args.beta and any(isinstance(reward.function, RewardModel) for reward in self.rewards):
+            lines.append(f"A KL term of beta={args.beta:g} holds the policy near its start.")
+        if survey.evaluated:
+            lines.append(f"Leaving out {survey.evaluated} of the first {survey.rows} rows, whose prompts are held out.")
         if survey.skipped:
             lines.append(f"Skipping {survey.skipped} of the first {survey.rows} rows, which do not fit the context.")
         return "\n".join(lines)
@@ -165,12 +204,19 @@ class Trainer:
         if not self._is_training:
             self.session.adopt_model()
         baseline = self._run.position.baseline if self._run and eval_dataset is None else None
-        return self.loop.evaluate(tasks).metrics(baseline)
+        metrics = self.loop.evaluate(tasks).metrics(baseline)
+        self._callbacks.call("on_evaluate", metrics=metrics)
+        return metrics
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Writes the model (or adapter), its tokenizer and any critic; by default to `final/` in the run's folder."""
-        path = Path(output_dir or Path(self.args.output_dir, "final")).expanduser()
-        self.session.store.save_model(path, replace=output_dir is None)
+        store, step = self.session.store, self.state.global_step
+        if output_dir is not None:
+            return store.save_model(Path(output_dir).expanduser(), step)
+        folder = RunFolder(self.args.output_dir)
+        if not (self._run and self._run.owns_folder) and self.session.ranks.on_main((folder.path / "final").exists):
+            raise UsageError(f"{folder.path / 'final'} is not this run's. Give save_model another folder.")
+        store.replace_model(folder.path / "final", step)
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)

@@ -76,7 +76,7 @@ def make_trainer(workload, steps, folder):
 def training(workload, steps, folder, meter):
     from transformers import TrainerCallback
 
-    from llmrl.runs.checkpoint import Position
+    from llmrl.runs.state import Position
 
     class CountTokens(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):

@@ -3,20 +3,23 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
 
-from llmrl import Target, UsageError
+from llmrl import RunError, Target, UsageError
 from llmrl.distributed.replicated import ReplicatedWeights
-from tests.tiny import ROWS, Spy, flat_weights, low_ids, make_model, make_session, make_trainer
+from tests.tiny import HELD_OUT, ROWS, Spy, flat_weights, low_ids, make_model, make_session, make_trainer, weights_of
 
 # Three prompts do not divide over two ranks.
 SHARED = {"prompts_per_step": 3, "max_steps": 2, "beta": 0.1, "learning_rate": 1e-4, "max_grad_norm": 0.0}
 CASES = {
-    "grpo": ("grpo", {"num_minibatches": 2, "max_tokens_per_batch": 40, "eval_dataset": ROWS[:3]}),
+    "grpo": ("grpo", {"num_minibatches": 2, "max_tokens_per_batch": 40, "eval_dataset": HELD_OUT[:3]}),
     "grpo-lora": ("grpo", {"use_peft": True, "gradient_checkpointing": True}),
     "grpo-tied": ("grpo", {"family": "gpt2", "max_grad_norm": 0.01}),
     "ppo-shared": ("ppo", {"entropy_coef": 0.01, "critic_warmup_steps": 1}),
@@ -54,7 +57,7 @@ def run_case(folder, name, **more):
     spy, shares = Spy(trainer), []
     trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))
     trainer.train()
-    in_model = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
+    in_model = weights_of(trainer.model)
     return {"samples": spy.completions, "gradients": spy.gradients, "shares": shares, "model": in_model}
 
 
@@ -79,14 +82,42 @@ def own_loop(folder, **options):
             refusals.append(str(error))
     session.save_model(folder)
     with session.whole_model() as model:
-        weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+        weights = weights_of(model)
     scores = torch.cat(session.logprobs(episodes))
     return {"samples": samples, "norms": norms, "model": weights, "scores": scores, "refusals": refusals}
+
+
+def unequal_starts(folder):
+    """Each rank makes its own adapter, as a script without a seed does."""
+    rank, refusals = int(os.environ.get("RANK", 0)), []
+    model = make_model()
+    torch.manual_seed(rank)
+    trainer = make_trainer(folder / "unseeded", model=get_peft_model(model, LoraConfig()), max_steps=2)
+    trainer.train()
+    for options in ({"model": make_model(seed=rank), "use_peft": True}, {"seed": rank}, {"rows": ROWS[rank:]}):
+        try:
+            make_trainer(folder / "refused", **options)
+        except UsageError as error:
+            refusals.append(str(error))
+    return {"weights": trainer.session.ranks.gather(lambda: weights_of(trainer.model)), "refusals": refusals}
+
+
+def after_an_exception(folder):
+    class Raises(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2 and state.is_world_process_zero:
+                raise ValueError
+
+    trainer = make_trainer(folder / "raised", max_steps=3, save_steps=100, callbacks=[Raises()])
+    with suppress(ValueError, RunError):
+        trainer.train()
+    return weights_of(trainer.model)
 
 
 def equivalence(folder):
     results = {name: run_case(folder, name) for name in CASES}
     results |= {"session": own_loop(folder / "own"), "session-lora": own_loop(folder / "own-lora", use_peft=True)}
+    results |= {"unequal": unequal_starts(folder), "raised": after_an_exception(folder)}
     with mock.patch.object(ReplicatedWeights, "sum_gradients"):
         results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
     results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)
@@ -99,7 +130,7 @@ def equivalence(folder):
 
 def resume(folder, **options):
     trainer = make_trainer(folder, "ppo", **RESUMED | {"max_steps": 3} | options)
-    trainer.train(resume_from_checkpoint=True)
+    trainer.train(resume_from_checkpoint=True, allow_changes="reward_funcs")
     return flat_weights(trainer)
 
 
@@ -109,7 +140,6 @@ def failing(folder, failure):
             failure()
         return low_ids(completion_ids)
 
-    low_ids_until_step_2.__name__ = "low_ids"
     resume(folder, rewards=low_ids_until_step_2, save_steps=1 if failure is die else 100)
 
 

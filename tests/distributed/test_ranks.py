@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from llmrl import UsageError
+from llmrl.distributed import ranks
 from llmrl.distributed.ranks import Ranks
 from tests.distributed import ranked_runs
 from tests.tiny import read_log, relative_error
@@ -82,6 +85,28 @@ def test_a_loop_of_ones_own_on_two_ranks_equals_one(alone, ranked, case):
     assert causes == ["The ranks gave different prompts", "The ranks gave different advantages"]
 
 
+def test_ranks_start_from_rank_0_or_are_refused(alone, ranked):
+    first, second = ranked["unequal"]["weights"]
+    assert torch.equal(first, second) and relative_error(first, alone["unequal"]["weights"][0]) < 1e-4
+    causes = [refusal.partition(" is not the same")[0].split()[-1] for refusal in ranked["unequal"]["refusals"]]
+    assert causes == ["base_model.model.model.embed_tokens.weight", "seed", "train_dataset"]
+
+
+def test_an_exception_on_one_rank_leaves_a_whole_model_and_a_checkpoint(alone, ranked):
+    assert relative_error(ranked["raised"], alone["raised"]) < 1e-4
+    assert (ranked["folder"] / "raised/checkpoint-2").is_dir()
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_a_failed_rank_does_not_wait_for_nccl(monkeypatch, failed):
+    calls = []
+    monkeypatch.setattr(ranks, "dist", Mock(get_backend=lambda: "nccl", destroy_process_group=lambda: calls.append(0)))
+    monkeypatch.setattr(ranks, "signal", Mock(alarm=calls.append))
+    monkeypatch.setattr(ranks, "sys", SimpleNamespace(last_exc=ValueError()) if failed else SimpleNamespace())
+    ranks._leave()
+    assert calls == [30 if failed else 0]
+
+
 def test_two_ranks_in_bf16_are_close_to_one(alone, ranked):
     assert relative_error(ranked["bf16"]["gradients"][0], alone["bf16"]["gradients"][0]) < 0.05
 
@@ -105,7 +130,11 @@ def test_checkpoints_move_between_one_rank_and_two(alone, ranked):
 def test_when_one_node_fails_all_exit_and_the_run_resumes(alone, tmp_path, scenario):
     codes, output = launch("multi_node", scenario, tmp_path / "run", nodes=2)
     assert all(codes), output
-    assert output.count("On rank 1: The reward low_ids failed") >= 2 if scenario == "raises" else "SIGKILL" in output
+    assert (
+        output.count("On rank 1: The reward low_ids_until_step_2 failed") >= 2
+        if scenario == "raises"
+        else "SIGKILL" in output
+    )
     assert (tmp_path / "run/checkpoint-2").is_dir()
     assert relative_error(ranked_runs.resume(tmp_path / "run"), alone["unbroken"]) < 1e-4
 

@@ -12,7 +12,7 @@ from llmrl import Feedback, RunError, UsageError
 from llmrl.cli import main
 from llmrl.engines.protocol import Reply
 from llmrl.references import resolve
-from llmrl.runs.checkpoint import Position
+from llmrl.runs.state import Position
 from llmrl.trainers.check import preflight
 from tests.tiny import (
     Spy,

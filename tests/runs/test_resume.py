@@ -13,7 +13,10 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from llmrl import RunError, UsageError
 from llmrl.runs import checkpoint
+from llmrl.runs.export import export
+from llmrl.runs.state import FORMAT_VERSION
 from tests.tiny import (
+    HELD_OUT,
     ROWS,
     Spy,
     flat_weights,
@@ -35,7 +38,7 @@ RUN = {
     "adaptive_kl_target": 0.01,
     "num_minibatches": 2,
     "lr_scheduler_type": "cosine",
-    "eval_dataset": ROWS[:2],
+    "eval_dataset": HELD_OUT[:2],
     "eval_steps": 2,
 }
 
@@ -88,7 +91,7 @@ def test_resumed_equals_unbroken_bit_for_bit(tmp_path, kind, options):
 
 def test_evaluating_does_not_change_the_run(tmp_path):
     evaluated, _ = spied_run(
-        tmp_path / "a", rewards=noisy, max_steps=3, eval_dataset=ROWS, eval_steps=1, eval_temperature=1.0
+        tmp_path / "a", rewards=noisy, max_steps=3, eval_dataset=HELD_OUT, eval_steps=1, eval_temperature=1.0
     )
     alone, _ = spied_run(tmp_path / "b", rewards=noisy, max_steps=3)
     assert torch.equal(flat_weights(evaluated), flat_weights(alone))
@@ -98,6 +101,7 @@ def test_evaluating_does_not_change_the_run(tmp_path):
     ("failure", "error"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGTERM), SystemExit),
+        (lambda: os.kill(os.getpid(), signal.SIGHUP), SystemExit),
         (lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt),
         (lambda: 1 / 0, RunError),
     ],
@@ -167,8 +171,8 @@ def test_a_used_folder_is_refused_unless_overwritten(tmp_path):
     [
         ({"learning_rate": 0.5}, "learning_rate was 0.001 and is now 0.5"),
         ({"rows": ROWS[::-1]}, "train_dataset is not the same"),
-        ({"rewards": noisy}, "reward_funcs is not the same"),
-        ({"model": make_model(seed=9)}, "starting model is not the same"),
+        ({"rewards": noisy}, "list of rewards is not the same"),
+        ({"model": make_model(seed=9)}, "starting model's trained weights are not the same"),
         ({"kind": "ppo"}, "GRPOConfig"),
         ({"tokenizer": make_tokenizer(template="other")}, "tokenizer is not the same"),
         ({"peft_config": LoraConfig()}, "adapter's config is not the same"),
@@ -204,20 +208,27 @@ def test_a_damaged_checkpoint_is_refused(tmp_path, damage):
 
 def fixture_trainer(folder, **options):
     settings = {"critic": "separate", "beta": 0.1, "adaptive_kl_target": 1.0, "save_steps": 100}
-    return make_trainer(folder, "ppo", model=str(FIXTURE / "start"), **settings, **options)
+    return make_trainer(folder, "ppo", model=str(FIXTURE / "start"), **settings | options)
 
 
-def test_format_1_still_resumes(tmp_path):
-    shutil.copytree(FIXTURE / "run", tmp_path, dirs_exist_ok=True)
-    trainer = fixture_trainer(tmp_path, max_steps=3)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_resumes_and_exports(tmp_path, version):
+    """Each fixture is `fixture_trainer(max_steps=2)` as that format wrote it, with the next step's weights."""
+    stored = FIXTURE.with_name(f"format-{version}")
+    shutil.copytree(stored / "run", tmp_path / "run")
+    assert export(tmp_path / "run", tmp_path / "exported").step == 2
+    with pytest.raises(UsageError, match="train_dataset is not the same"):
+        fixture_trainer(tmp_path / "run", max_steps=3, rows=ROWS[1:]).train(True)
+    trainer = fixture_trainer(tmp_path / "run", max_steps=3)
     trainer.train(resume_from_checkpoint=True)
-    assert relative_error(flat_weights(trainer), load_file(FIXTURE / "after_step_3.safetensors")["weights"]) < 1e-4
+    assert relative_error(flat_weights(trainer), load_file(stored / "after_step_3.safetensors")["weights"]) < 1e-4
+    assert fixture_trainer(tmp_path / "run", max_steps=4).train(True).global_step == 4
 
 
 def test_a_later_format_is_refused(tmp_path):
     shutil.copytree(FIXTURE / "run", tmp_path, dirs_exist_ok=True)
     state = tmp_path / "checkpoint-2/llmrl_state.json"
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": checkpoint.FORMAT_VERSION + 1}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UsageError, match="later release"):
         fixture_trainer(tmp_path).train(True)
 

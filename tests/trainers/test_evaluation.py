@@ -8,10 +8,11 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import EarlyStoppingCallback, TrainerCallback
 
+from llmrl.distributed.ranks import Ranks
 from llmrl.evaluation.results import Evaluation
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.types import Episode, Group, Score, Task
-from tests.tiny import ROWS, low_ids, make_trainer, read_log, spied_run
+from tests.tiny import HELD_OUT, ROWS, low_ids, make_trainer, read_log, spied_run
 
 
 @pytest.mark.parametrize("correct", [0, 2, 6])
@@ -43,7 +44,7 @@ def test_outcomes_are_counted_apart_and_changes_are_paired():
 
 def test_before_and_after_with_settings_of_their_own(tmp_path):
     options = {"eval_temperature": 0.8, "eval_top_k": 5, "num_generations_eval": 4, "eval_max_completion_length": 2}
-    trainer = make_trainer(tmp_path, eval_dataset=ROWS, max_steps=2, learning_rate=1e-2, **options)
+    trainer = make_trainer(tmp_path, eval_dataset=HELD_OUT, max_steps=2, learning_rate=1e-2, **options)
     before = trainer.evaluate()
     trainer.train()
     after = trainer.evaluate()
@@ -58,7 +59,7 @@ def test_the_best_model_is_kept(tmp_path):
         return [reward + 9 * (trainer_state.global_step == 2) for reward in low_ids(completion_ids)]
 
     options = {"eval_steps": 1, "keep_best": True, "save_steps": 2, "max_steps": 3}
-    spied_run(tmp_path, rewards=best_at_step_2, eval_dataset=ROWS, **options)
+    spied_run(tmp_path, rewards=best_at_step_2, eval_dataset=HELD_OUT, **options)
     best, second, last = (
         load_file(tmp_path / name / "model.safetensors")["lm_head.weight"] for name in ("best", "checkpoint-2", "final")
     )
@@ -77,8 +78,11 @@ def test_callbacks_see_every_hook_and_can_steer(tmp_path):
 
             return hook if event.startswith("on_") else super().__getattribute__(event)
 
-    spied_run(tmp_path, callbacks=[Steer()], max_steps=5, eval_dataset=ROWS[:1])
-    expected = "train_begin 0, evaluate 0, step_begin 0, step_end 1, log 1, save 1, evaluate 1, train_end 1"
+    spied_run(tmp_path, callbacks=[Steer()], max_steps=5, eval_dataset=HELD_OUT[:1])
+    expected = (
+        "init_end 0, train_begin 0, evaluate 0, epoch_begin 0, step_begin 0, pre_optimizer_step 0, optimizer_step 0, "
+        "step_end 1, log 1, save 1, epoch_end 1, evaluate 1, train_end 1"
+    )
     assert ", ".join(events) == expected
 
 
@@ -97,3 +101,35 @@ def test_early_stopping(tmp_path):
     trainer, _ = spied_run(tmp_path, rewards=peaks_at_step_2, **options)
     assert trainer.state.global_step == 4
     assert trainer.evaluate(ROWS)["eval_prompts"] == len(ROWS)
+
+
+def test_callbacks_see_the_schedule_the_epochs_and_a_direct_evaluation(tmp_path, caplog):
+    seen = {"rates": [], "epochs": [], "evaluations": []}
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, args, state, control, lr_scheduler, **_):
+            seen["rates"].append((lr_scheduler.last_epoch, lr_scheduler.get_last_lr()[0]))
+
+        def on_epoch_end(self, args, state, control, **_):
+            seen["epochs"].append(state.global_step)
+
+        def on_evaluate(self, args, state, control, metrics, **_):
+            seen["evaluations"].append(metrics)
+
+        def on_prediction_step(self, *_, **__):
+            raise AssertionError
+
+    options = {"max_steps": 4, "lr_scheduler_type": "linear", "num_iterations": 2, "learning_rate": 4e-3}
+    trainer, _ = spied_run(tmp_path, callbacks=[Watch], **options)
+    assert seen["rates"] == [(step, pytest.approx(1e-3 * (4 - step))) for step in (1, 2, 3, 4)]
+    assert seen["epochs"] == [3, 4]
+    assert [trainer.evaluate(HELD_OUT)] == seen["evaluations"]
+    assert "Watch.on_prediction_step is not supported" in caplog.text
+
+
+@pytest.mark.parametrize(("rank", "local_rank"), [(8, 0), (9, 1)])
+def test_each_node_has_its_local_process_zero(tmp_path, monkeypatch, rank, local_rank):
+    monkeypatch.setattr(Ranks, "join", lambda: Ranks(rank, 1, torch.device("cpu"), False))
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    state = make_trainer(tmp_path).state
+    assert (state.is_world_process_zero, state.is_local_process_zero) == (False, local_rank == 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from llmrl import GRPOConfig
-from llmrl.runs.checkpoint import Position
+from llmrl.runs.state import Position
 from tests.tiny import (
     STOP_IDS,
     Spy,

@@ -1,0 +1,162 @@
+"""Folders that appear whole or not at all, with a manifest of the files that llmrl wrote there."""
+
+import filecmp
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from llmrl.errors import RunError, UsageError
+
+MANIFEST = "llmrl_manifest.json"
+_MODEL_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "critic.safetensors",
+)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_manifest(folder: Path, step: int | None) -> None:
+    checksums = {name: _checksum(folder / name) for name in _files(folder)}
+    (folder / MANIFEST).write_text(json.dumps({"step": step, "files": checksums}, indent=1))
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None for a folder of format 1, for one that llmrl did not write, and where it is damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        # The names decide what is deleted, and the folder may have come from elsewhere.
+        listed = {name: checksum for name, checksum in dict(manifest["files"]).items() if _is_inside(folder, name)}
+        return {"step": manifest["step"], "files": listed}
+    return None
+
+
+def _is_inside(folder: Path, name: str) -> bool:
+    return (folder / name).parent.resolve().is_relative_to(folder.resolve())
+
+
+def find_damage(folder: Path, also: str = "") -> str | None:
+    """What is wrong with the tensors, or with the file `also`. Users may edit the rest, such as a chat template."""
+    listed = (read_manifest(folder) or {"files": dict.fromkeys(_files(folder))})["files"]
+    for name, checksum in listed.items():
+        try:
+            if checksum is None and name.endswith(".safetensors"):
+                safe_open(folder / name, "numpy")
+            elif checksum and (name.endswith(".safetensors") or name == also) and _checksum(folder / name) != checksum:
+                return f"{name} is not as it was written"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except (OSError, SafetensorError) as error:
+            return f"{name} cannot be read: {error}"
+    return None
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MANIFEST, "config.json", "adapter_config.json"))
+
+
+def discard(folder: Path, heir: Path) -> None:
+    """Deletes what llmrl wrote in `folder`. Whatever the user has added there moves to `heir`."""
+    names, manifest = _files(folder), read_manifest(folder)
+    # Format 1 kept no list.
+    ours = {MANIFEST, *manifest["files"]} if manifest else {*names} if holds_model(folder) else set()
+    for name in sorted(names, key=MANIFEST.__eq__):
+        if name in ours:
+            (folder / name).unlink()
+        else:
+            (heir / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).rename(heir / (f"{name}.kept" if (heir / name).exists() else name))
+    shutil.rmtree(folder)
+
+
+def remove(path: Path) -> None:
+    """Renames a folder first, so that a half-deleted one is never taken for a whole one."""
+    if path.is_dir() and not path.is_symlink():
+        discard(path.rename(path.with_name(f".{path.name}.deleted")), path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _staged(staging: Path, path: Path) -> Iterator[None]:
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _seal(staging: Path, step: int | None) -> None:
+    write_manifest(staging, step)
+    for written in [*staging.rglob("*"), staging]:
+        flush_to_disk(written)
+
+
+@contextmanager
+def whole_or_nothing(path: Path, step: int | None) -> Iterator[Path]:
+    """A folder to write into, which takes the place of `path` only once it is complete and on disk."""
+    staging = path.with_name(f".{path.name}.partial")
+    with _staged(staging, path):
+        yield staging
+        _seal(staging, step)
+        replaced = path.rename(staging.with_suffix(".old")) if path.exists() else None
+        staging.rename(path)
+        flush_to_disk(path.parent)
+        if replaced:
+            discard(replaced, path)
+
+
+@contextmanager
+def among_others(path: Path, step: int | None) -> Iterator[Path]:
+    """A folder to write into, whose files then join those in `path`. They replace only what llmrl wrote there."""
+    ours = {MANIFEST, *(read_manifest(path) or {"files": ()})["files"]}
+
+    def refuse(names: list[str]) -> None:
+        if names:
+            raise UsageError(f"{path} already holds a {names[0]} that llmrl did not write. Choose another folder.")
+
+    refuse([file.name for pattern in _MODEL_FILES for file in path.glob(pattern) if file.name not in ours])
+    staging = path / ".llmrl.partial"
+    with _staged(staging, path):
+        yield staging
+        taken = [name for name in _files(staging) if name not in ours and (path / name).exists()]
+        refuse([name for name in taken if name != "README.md" and not filecmp.cmp(staging / name, path / name, False)])
+        for name in taken:
+            (staging / name).unlink()
+        _seal(staging, step)
+        written = _files(staging)
+        for name in ours - {*written}:
+            (path / name).unlink(missing_ok=True)
+        # With the manifest first, whatever a kill leaves here is known to be ours, and found to be damaged.
+        for name in sorted(written, key=MANIFEST.__ne__):
+            (path / name).parent.mkdir(exist_ok=True, parents=True)
+            (staging / name).replace(path / name)

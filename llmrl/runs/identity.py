@@ -1,0 +1,155 @@
+"""One record of which run this is, made from its data and with no secret in it. A resume is held to that record."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llmrl.config import TrainingConfig
+from llmrl.config.options import suggestion
+from llmrl.data.schedule import digest
+from llmrl.envs.world import World
+from llmrl.errors import UsageError
+from llmrl.models.witness import fingerprint
+from llmrl.redaction import redacted
+from llmrl.rewards.loading import Reward
+from llmrl.runs.state import Inputs, Position, State
+from llmrl.runs.user_code import outline
+from llmrl.types import Task
+
+_ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules", "use_rslora", "use_dora", "modules_to_save")
+_TRAINED, _REWARD_NAMES = "the starting model's trained weights", "the list of rewards"
+# These decide which tensors a checkpoint has, and what they mean.
+_NEVER_CHANGED = ("peft_config", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "critic", "critic_model")
+_SCORING = ("eval_", "reward_", "num_generations_eval", "tools")
+
+
+class Change(NamedTuple):
+    name: str  # of an option, or of an argument of the trainer
+    description: str
+
+
+def trained_fingerprint(model: Any) -> str:
+    # A new adapter's A is random, but has no effect yet.
+    return fingerprint(w for name, w in model.named_parameters() if w.requires_grad and "lora_A" not in name)
+
+
+def model_identity(model: Any, *, has_random_start: bool) -> Inputs:
+    """`has_random_start` says that an adapter may have been made anew, and that nothing depends on how."""
+    frozen = fingerprint(weight for weight in model.parameters() if not weight.requires_grad)
+    adapter = getattr(model, "active_peft_config", None)
+    return {
+        "model": {"the starting model": frozen, _TRAINED: None if has_random_start else trained_fingerprint(model)},
+        "peft_config": {"the adapter's config": digest([getattr(adapter, name, None) for name in _ADAPTER_SETTINGS])},
+    }
+
+
+def data_identity(train_fingerprint: str, eval_tasks: Sequence[Task], tokenizer: Any) -> Inputs:
+    return {
+        "train_dataset": {"train_dataset": train_fingerprint},
+        "eval_dataset": {"eval_dataset": digest([(task.prompt, task.columns) for task in eval_tasks])},
+        "processing_class": {"the tokenizer": digest([tokenizer.chat_template, len(tokenizer)])},
+    }
+
+
+def code_identity(rewards: Sequence[Reward], specs: Any, world: World | None) -> Inputs:
+    """`specs` are the rewards as the user gave them."""
+    listed = specs if isinstance(specs, list | tuple) else [specs]
+    options = [spec.get("args") or {} if isinstance(spec, Mapping) else {} for spec in listed]
+    guests = (
+        [*world.tools.items(), *((kind or "the environment", f) for kind, f in world.factories.items())]
+        if world
+        else []
+    )
+    return {
+        "reward_funcs": {
+            _REWARD_NAMES: digest([reward.name for reward in rewards]),
+            **{**outline(reward.name, reward.function, given) for reward, given in zip(rewards, options)},
+        },
+        "tools": {
+            "tools or environment_factory": digest(world and world.outline),
+            **{**outline(name, guest, {}) for name, guest in guests if guest},
+        },
+    }
+
+
+def format_1_identity(model: Any, beta: float, rewards: Sequence[Reward]) -> Inputs:
+    """The two digests that format 1 made in another way."""
+    fixed = (w for name, w in model.named_parameters() if not w.requires_grad or (beta and "lora_A" not in name))
+    named = [(reward.name, getattr(reward.function, "keywords", {})) for reward in rewards]
+    return {"model": {"the starting model": fingerprint(fixed)}, "reward_funcs": {"reward_funcs": digest(named)}}
+
+
+def _options(values: Mapping[str, Any]) -> dict[str, Any]:
+    plain = json.loads(json.dumps(values, default=str))
+    return {name: redacted(value, drop=True) for name, value in plain.items()}
+
+
+@dataclass(frozen=True)
+class Identity:
+    config: TrainingConfig
+    inputs: Inputs
+    format_1_inputs: Inputs
+
+    def state(self, position: Position, run_id: str) -> State:
+        options = _options(asdict(self.config) | {"overwrite_output_dir": False})
+        return State(type(self.config).__name__, position, options, self.inputs, run_id, None)
+
+    def resumed(
+        self, path: Path, state: State, allowed: Collection[str], *, reward_failed: bool
+    ) -> tuple[Identity, Position, list[Change]]:
+        """What goes on from `state`, and what has changed on purpose. A reward that has failed may be repaired."""
+        if state.trainer != type(self.config).__name__:
+            raise UsageError(f"{path} was written under a {state.trainer}, not a {type(self.config).__name__}.")
+        identity = self._with_original_start(state)
+        changes = [*identity._changed_options(state), *identity._changed_inputs(state)]
+        is_repair = reward_failed and not any(change.description.startswith(_REWARD_NAMES) for change in changes)
+        refused = [c for c in changes if c.name not in allowed and not (is_repair and c.name == "reward_funcs")]
+        if fixed := [change for change in changes if change.name in _NEVER_CHANGED]:
+            raise UsageError(
+                f"Cannot resume from {path}: {'; '.join(change.description for change in fixed)}. Undo that, or start "
+                "a new run with this checkpoint as its model."
+            )
+        if refused:
+            names = list(dict.fromkeys([*allowed, *(change.name for change in refused)]))
+            raise UsageError(
+                f"Cannot resume from {path}: {'; '.join(change.description for change in refused)}. Undo that or, if "
+                f"you mean it, add `--allow_changes {' '.join(names)}` (in Python, train(..., allow_changes={names}))."
+            )
+        position = state.position
+        if any(change.name == "beta" for change in changes):
+            position = replace(position, beta=self.config.beta)
+        if any(change.name.startswith(_SCORING) for change in changes):
+            position = replace(position, baseline=None, best_reward=None)
+        return identity, position, changes
+
+    def check_names(self, allowed: Collection[str]) -> None:
+        known = [*self.inputs, *(field.name for field in fields(self.config))]
+        for name in allowed:
+            if name not in known:
+                raise UsageError(f"allow_changes names {name}, which is no option or input.{suggestion(name, known)}")
+
+    def _with_original_start(self, state: State) -> Identity:
+        """Without a reference, the checkpoint's own weights serve as well, as in a model that was trained in place."""
+        own = self.inputs["model"]
+        if self.config.beta or state.weights is None or own[_TRAINED] != state.weights:
+            return self
+        return replace(self, inputs=self.inputs | {"model": own | {_TRAINED: state.identity["model"][_TRAINED]}})
+
+    def _changed_options(self, state: State) -> Iterator[Change]:
+        options = fields(self.config)
+        now, before = _options(asdict(self.config)), _options({f.name: f.default for f in options} | state.config)
+        for name in (option.name for option in options if not option.metadata["free_on_resume"]):
+            if before[name] != now[name]:
+                yield Change(name, f"{name} was {before[name]!r} and is now {now[name]!r}")
+
+    def _changed_inputs(self, state: State) -> Iterator[Change]:
+        is_old = state.format_version == 1
+        for name, now in (self.inputs | self.format_1_inputs if is_old else self.inputs).items():
+            before = state.identity[name]
+            pairs = {what: (before.get(what, ""), now.get(what, "")) for what in (before if is_old else now | before)}
+            differing = [what for what, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
+            # Where the rewards are others, all else about them is too.
+            for what in differing[:1] if _REWARD_NAMES in differing else differing:
+                yield Change(name, f"{what} {'are' if what == _TRAINED else 'is'} not the same")

@@ -1,0 +1,73 @@
+"""A run's config.yaml, which repeats the run. It holds no secret, and no consent to delete anything."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llmrl.redaction import redacted
+
+# The second name is for a folder in which the user has a config.yaml of their own.
+NAMES = ("config.yaml", "llmrl_config.yaml")
+_HEADER = "# Written by llmrl, checksum "
+
+
+def _header(body: str) -> str:
+    return f"{_HEADER}{hashlib.blake2b(body.encode(), digest_size=4).hexdigest()}"
+
+
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain values."""
+    plain = json.loads(json.dumps(settings, default=lambda value: str(value).removeprefix("torch.")))
+    # The hub's client finds a token by itself, so a repeat needs nothing in its place.
+    plain["model_init_kwargs"] = redacted(plain.get("model_init_kwargs"), drop=True)
+    return redacted(plain | {"overwrite_output_dir": False})
+
+
+def is_resolved(settings: Any) -> bool:
+    """Whether a run wrote these settings. Nobody types them all."""
+    return isinstance(settings, dict) and {"tools", "eval_top_p", "vllm_weights_dir", "dataset_config"} <= {*settings}
+
+
+def _read(file: Path) -> str:
+    return file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+
+
+def describes_a_run(folder: Path) -> bool:
+    with suppress(yaml.YAMLError):
+        return any(is_resolved(yaml.safe_load(_read(folder / name))) for name in reversed(NAMES))
+    return False
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Those that a run wrote, and nobody has edited."""
+
+    def is_own(file: Path) -> bool:
+        first, _, body = (text := _read(file)).partition("\n")
+        if first.startswith(_HEADER):
+            return first == _header(body)
+        # Format 1 had no header.
+        with suppress(yaml.YAMLError):
+            settings = yaml.safe_load(text)
+            return is_resolved(settings) and (folder / "metrics.jsonl").exists() and text == _dumped(settings)
+        return False
+
+    return [folder / name for name in NAMES if (folder / name).exists() and (name != NAMES[0] or is_own(folder / name))]
+
+
+def _dumped(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def write(folder: Path, settings: Mapping[str, Any]) -> None:
+    first, second = (folder / name for name in NAMES)
+    file = first if not first.exists() or first in own_files(folder) else second
+    body, partial = _dumped(settings), folder / ".config.partial"
+    partial.write_text(f"{_header(body)}\n{body}", encoding="utf-8")
+    partial.replace(file)
+    if file == first:
+        second.unlink(missing_ok=True)
