@@ -11,6 +11,7 @@ from llmrl.engines.builtin.cache import Cache, Places
 from llmrl.engines.builtin.grids import Grid
 from llmrl.engines.builtin.scheduler import Seat
 from llmrl.models.attention.interface import Scoring, additive_mask
+from llmrl.models.attention.precision import are_too_coarse, starts_in_fp32
 
 
 class _Workspace:
@@ -20,7 +21,7 @@ class _Workspace:
     and one `index_select` moves rows between the order of the tokens and that of all the grids.
     """
 
-    def __init__(self, grids: Sequence[Grid], query: Tensor, value_dim: int, mask: Tensor) -> None:
+    def __init__(self, grids: Sequence[Grid], query: Tensor, value_dim: int, mask: Tensor, *, in_fp32: bool) -> None:
         heads, count, group, key_dim = query.shape
         capacities = [grid.bank.capacity for grid in grids]
         block = math.gcd(*capacities)  # scores move in rows of this many
@@ -37,9 +38,9 @@ class _Workspace:
         def to_tokens(parts: Sequence[Tensor]) -> list[Tensor]:
             return [part.index_select(1, grid.cells) for part, grid in zip(parts, grids)]
 
-        def buffer(widths: Sequence[int], row: int) -> tuple[Tensor, list[Tensor]]:
+        def buffer(widths: Sequence[int], row: int, dtype: torch.dtype = query.dtype) -> tuple[Tensor, list[Tensor]]:
             sizes = [heads * len(grid.tokens) * group * width for grid, width in zip(grids, widths)]
-            whole = query.new_empty(sum(sizes))
+            whole = query.new_empty(sum(sizes), dtype=dtype)
             parts = zip(whole.split_with_sizes(sizes), widths)
             return whole.view(-1, row), [part.view(heads, -1, group, width) for part, width in parts]
 
@@ -53,25 +54,29 @@ class _Workspace:
         self._mix_order = torch.stack(to_tokens(mix_rows)).mT.flatten()
 
         self._query_rows, queries = buffer([key_dim] * len(grids), group * key_dim)
-        self._score_rows, scores = buffer(capacities, block)
+        self._share_rows, shares = buffer(capacities, block)
+        self._score_rows, scores = buffer(capacities, block, torch.float32) if in_fp32 else (self._share_rows, shares)
         self._mix_rows, mixes = buffer([value_dim] * len(grids), group * value_dim)
-        self._joined = query.new_empty(heads, count, group, sum(capacities))
+        self._joined = self._score_rows.new_empty(heads, count, group, sum(capacities))
         self._joined_rows = self._joined.view(-1, block)
         self._term_rows = query.new_empty(len(self._mix_order), group * value_dim)
         self._terms = self._term_rows.view(len(grids), count, heads, group, value_dim).transpose(1, 2).unbind()
         self._by_keys = [(grid.bank, grid.product(*pair)) for grid, *pair in zip(grids, queries, scores)]
-        self._by_values = [(grid.bank, grid.product(*pair)) for grid, *pair in zip(grids, scores, mixes)]
-        self._mask = mask
+        self._by_values = [(grid.bank, grid.product(*pair)) for grid, *pair in zip(grids, shares, mixes)]
+        self._mask, self._in_fp32 = mask, in_fp32
 
-    def attend(self, layer: int, query: Tensor, scoring: Scoring) -> Tensor:
-        """Its result lasts until the next call."""
-        query_rows = (query.transpose(0, 1) * scoring.scale).reshape(-1, self._query_rows.shape[1])
-        torch.index_select(query_rows, 0, self._query_order, out=self._query_rows)
+    def attend(self, layer: int, query: Tensor, scoring: Scoring) -> Tensor | None:
+        """Its result lasts until the next call. None if the scores need fp32."""
+        query = query.transpose(0, 1) if self._in_fp32 else query.transpose(0, 1) * scoring.scale
+        torch.index_select(query.reshape(-1, self._query_rows.shape[1]), 0, self._query_order, out=self._query_rows)
         for bank, multiply in self._by_keys:
             multiply(bank.factors[layer][0])
         torch.index_select(self._score_rows, 0, self._score_order, out=self._joined_rows)
-        shares = scoring.cap(self._joined).add_(self._mask).softmax(-1)
-        torch.index_select(shares.view_as(self._joined_rows), 0, self._share_order, out=self._score_rows)
+        scores = scoring.cap(self._joined.mul_(scoring.scale) if self._in_fp32 else self._joined).add_(self._mask)
+        if are_too_coarse(scores):
+            return None
+        shares = scores.softmax(-1).to(query.dtype)
+        torch.index_select(shares.view_as(self._joined_rows), 0, self._share_order, out=self._share_rows)
         for bank, multiply in self._by_values:
             multiply(bank.factors[layer][1])
         torch.index_select(self._mix_rows, 0, self._mix_order, out=self._term_rows)
@@ -109,7 +114,11 @@ class DecodeLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self._grids[0].bank.write(layer, self._places, key, value)
-        kind = (scoring.window, query.shape, value.shape)
-        if kind not in self._workspaces:
-            self._workspaces[kind] = _Workspace(self._grids, query, value.shape[-1], self._mask(scoring, query.dtype))
-        return self._workspaces[kind].attend(layer, query, scoring)
+        for in_fp32 in (starts_in_fp32(query), True):
+            kind = (scoring.window, query.shape, value.shape, in_fp32)
+            if kind not in self._workspaces:
+                mask = self._mask(scoring, query.dtype)
+                self._workspaces[kind] = _Workspace(self._grids, query, value.shape[-1], mask, in_fp32=in_fp32)
+            if (mixed := self._workspaces[kind].attend(layer, query, scoring)) is not None:
+                return mixed
+        raise AssertionError("fp32 scores are never too coarse")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llmrl.engines.builtin.cache import Bank
+from llmrl.models.attention.precision import product_in_fp32
 
 # On a CPU, starting a matrix product costs about this many multiplications, and repacking an entry this many reads.
 _START_COST, _REPACKING_COST = 2**22, 9
@@ -61,19 +62,32 @@ class Grid(NamedTuple):
     def product(self, rows: Tensor, out: Tensor) -> Callable[[Tensor], object]:
         """A function that fills `out` with `rows` times a layer's factor, from `Bank.factors`.
 
-        rows: [heads, cells, group, inner]. out: [heads, cells, group, outer].
+        rows: [heads, cells, group, inner]. out: [heads, cells, group, outer], in their dtype or in fp32.
         """
         (heads, _, group, inner), outer, size = rows.shape, out.shape[-1], self.bank.size
+
+        def multiply(factor: Tensor) -> Tensor:
+            return (
+                torch.bmm(rows, factor, out=out)
+                if out.dtype == rows.dtype
+                else out.copy_(product_in_fp32(rows, factor))
+            )
+
         if self.subset is None:
             rows, out = rows.view(heads * size, -1, inner), out.view(heads * size, -1, outer)
-            return lambda factor: torch.bmm(rows, factor, out=out)
+            return multiply
         matrices = (torch.arange(heads, device=rows.device)[:, None] * size + self.subset).flatten()
         if not self.summed:
             rows, out = rows.view(len(matrices), -1, inner), out.view(len(matrices), -1, outer)
-            return lambda factor: torch.bmm(rows, factor.index_select(0, matrices), out=out)
+            return lambda factor: multiply(factor.index_select(0, matrices))
         indices = (matrices[:, None].int() * inner + torch.arange(inner, dtype=torch.int32).repeat(group)).flatten()
         starts = torch.arange(0, len(indices) + 1, inner, dtype=torch.int32)
         weights, sums = rows.flatten(), out.view(-1, outer)
-        return lambda factor: sums.copy_(
-            torch.embedding_bag(factor.view(-1, outer), indices, starts, False, 0, False, weights, True)[0]
-        )
+
+        def add_up(factor: Tensor) -> Tensor:
+            table, shares = (factor, weights) if out.dtype == rows.dtype else (factor.float(), weights.float())
+            return sums.copy_(
+                torch.embedding_bag(table.view(-1, outer), indices, starts, False, 0, False, shares, True)[0]
+            )
+
+        return add_up

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llmrl.models.attention.interface import Scoring, additive_mask
+from llmrl.models.attention.precision import are_too_coarse, product_in_fp32, starts_in_fp32
 from llmrl.models.internals import softmax_backward
 from llmrl.types import Tree
 
@@ -66,22 +67,34 @@ def _scaled_queries(query: Tensor, tile: _Tile, scoring: Scoring) -> Tensor:
     return (query[:, tile.queries] * scoring.scale).flatten(1, 2)
 
 
-def _probabilities(scores: Tensor, tile: _Tile) -> Tensor:
+def _scores(query: Tensor, keys: Tensor, tile: _Tile, scoring: Scoring, *, in_fp32: bool) -> Tensor:
+    """Before the cap and the mask."""
+    if in_fp32:
+        return product_in_fp32(query[:, tile.queries].flatten(1, 2), keys.mT).mul_(scoring.scale)
+    return torch.bmm(_scaled_queries(query, tile, scoring), keys.mT)
+
+
+def _masked(scores: Tensor, tile: _Tile) -> Tensor:
     queries, _, masked = tile.mask.shape
     scores.unflatten(1, (queries, -1))[..., scores.shape[-1] - masked :].add_(tile.mask)
-    return scores.softmax(-1)
+    return scores
 
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scoring: Scoring) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.tiles, ctx.scoring = tiles, scoring
+        ctx.tiles, ctx.scoring, ctx.in_fp32 = tiles, scoring, []
         heads, tokens, group, _ = query.shape
         output = query.new_empty(tokens, heads, group, value.shape[-1]).transpose(0, 1)
         for tile in tiles:
-            scores = scoring.cap(torch.bmm(_scaled_queries(query, tile, scoring), _read(key, tile).mT))
-            mixed = torch.bmm(_probabilities(scores, tile), _read(value, tile))
+            keys = _read(key, tile)
+            for in_fp32 in (starts_in_fp32(query), True):
+                scores = _masked(scoring.cap(_scores(query, keys, tile, scoring, in_fp32=in_fp32)), tile)
+                if not are_too_coarse(scores):
+                    break
+            ctx.in_fp32.append(in_fp32)
+            mixed = torch.bmm(scores.softmax(-1).to(value.dtype), _read(value, tile))
             output[:, tile.queries] = mixed.unflatten(1, (-1, group))
         return output
 
@@ -92,15 +105,17 @@ class _TiledAttention(torch.autograd.Function):
         query_grad = torch.empty_like(query)
         # A shared prefix collects a term from every tile, which is too many to add up in bf16.
         key_grad, value_grad = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
-        for tile in ctx.tiles:
+        for tile, in_fp32 in zip(ctx.tiles, ctx.in_fp32):
             queries, keys = _scaled_queries(query, tile, scoring), _read(key, tile)
             mixed_grad = output_grad[:, tile.queries].flatten(1, 2)
-            scores = scoring.cap(torch.bmm(queries, keys.mT))
+            scores = _scores(query, keys, tile, scoring, in_fp32=True) if in_fp32 else torch.bmm(queries, keys.mT)
+            scores = scoring.cap(scores)
             cap_slope = 1 - (scores / scoring.softcap).square() if scoring.softcap else None
-            probabilities = _probabilities(scores, tile)
-            scores_grad = softmax_backward(torch.bmm(mixed_grad, _read(value, tile).mT), probabilities)
+            probabilities = _masked(scores, tile).softmax(-1)
+            scores_grad = softmax_backward(torch.bmm(mixed_grad, _read(value, tile).mT).to(scores.dtype), probabilities)
             if cap_slope is not None:
                 scores_grad *= cap_slope
+            scores_grad, probabilities = scores_grad.to(query.dtype), probabilities.to(query.dtype)
             query_grad[:, tile.queries] = torch.bmm(scores_grad, keys).unflatten(1, (len(tile.mask), -1))
             for total, left, right in ((key_grad, scores_grad, queries), (value_grad, probabilities, mixed_grad)):
                 total.flatten(0, 1).index_add_(0, tile.keys, torch.bmm(left.mT, right).flatten(0, 1).float())
