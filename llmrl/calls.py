@@ -1,14 +1,21 @@
-"""Calls the user's functions under a time limit. Timeouts need POSIX signals and the main thread."""
+"""Calls the user's functions, which may hang or exit. Timeouts need POSIX signals and the main thread."""
 
 import asyncio
 import inspect
+import os
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
+
+from llmrl.errors import RunError, Terminated
+
+
+class Exited(RunError):
+    """A user's code tried to end the process."""
 
 
 class _Expired(BaseException):
@@ -30,6 +37,20 @@ def declared_arguments(function: Callable[..., Any]) -> tuple[dict[str, bool], b
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     }
     return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+@contextmanager
+def exit_as_error(who: str = "it") -> Iterator[None]:
+    """Makes `sys.exit()` a failure like any other. A signal still stops the run."""
+    process = os.getpid()
+    try:
+        yield
+    except Terminated:
+        raise
+    except SystemExit as request:
+        if os.getpid() != process:  # A child that the code forked must not go on with our run.
+            os._exit(request.code if isinstance(request.code, int) else request.code is not None)
+        raise Exited(f"{who} raised SystemExit({request.code!r}), as sys.exit() does") from request
 
 
 @contextmanager
@@ -67,7 +88,14 @@ def time_limit(seconds: float) -> Iterator[None]:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the life of the process, because users' clients bind to the loop that first runs them."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="llmrl-async", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            # asyncio lets these out of the loop, from any task. Whoever awaits that task gets them as well.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="llmrl-async", daemon=True).start()
     return loop
 
 
@@ -75,10 +103,20 @@ def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
 
 
+def start_async(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+    async def awaited() -> Any:
+        with exit_as_error():
+            return await function(*arguments, **keywords)
+
+    return in_background(awaited())
+
+
 def settled(result: Any) -> Any:
     """Awaits the result of a plain function, such as a decorator's wrapper, that turns out to be awaitable."""
-
-    async def awaited() -> Any:
-        return await result
-
-    return in_background(awaited()).result() if inspect.isawaitable(result) else result
+    if not inspect.isawaitable(result):
+        return result
+    future = start_async(lambda: result)
+    try:
+        return future.result()
+    finally:
+        future.cancel()

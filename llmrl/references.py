@@ -6,14 +6,42 @@ import inspect
 import re
 import sys
 from functools import reduce
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
+from llmrl.calls import exit_as_error
 from llmrl.config.options import suggestion
 from llmrl.errors import UsageError
 
 _REFERENCE = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<name>[A-Za-z_][\w.]*)")
+
+# A user's file is imported as a submodule of this one, whose name spells its path. So files never clash with each
+# other or with installed modules, and a worker process that unpickles one of their functions can import it by name.
+__path__: list[str] = []
+
+
+def _module_name(path: Path) -> str:
+    return f"{__name__}.{quote(str(path)).replace('.', '%2E')}"
+
+
+def _file_of(module_name: str) -> Path | None:
+    parent, _, spelled = module_name.rpartition(".")
+    return Path(unquote(spelled)) if parent == __name__ and spelled.endswith("%2Epy") else None
+
+
+class _FileFinder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if (file := _file_of(name)) is None:
+            return None
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))  # It may import its neighbours, which hide nothing that is installed.
+        return importlib.util.spec_from_file_location(name, file)
+
+
+sys.meta_path.append(_FileFinder())
 
 
 def is_reference(text: Any) -> bool:
@@ -24,7 +52,8 @@ def resolve(reference: str) -> Any:
     home, _, name = reference.rpartition(":")
     if not is_reference(reference):
         raise UsageError(f"{reference!r} is not of the form file.py:name or module:name.")
-    module = _import_file(Path(home).expanduser().resolve()) if home.endswith(".py") else _import_module(home)
+    with exit_as_error(f"Importing {home}"):
+        module = _import_file(Path(home).expanduser().resolve()) if home.endswith(".py") else _import_module(home)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -40,7 +69,7 @@ def describe(target: Any) -> str:
         home = str(file) if file.is_file() and b"__main__" in file.read_bytes() else None
     if "<" in name or home is None or inspect.ismethod(target):
         return f"<{getattr(target, '__name__', type(target).__name__)}, passed in Python>"
-    return f"{home}:{name}"
+    return f"{_file_of(home) or home}:{name}"
 
 
 def _import_module(name: str) -> ModuleType:
@@ -55,16 +84,4 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{path}: no such file.")
-    # Keyed by path, so that two names from one file share its state.
-    name = f"llmrl_file:{path}".replace(".", "_")
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        spec: Any = importlib.util.spec_from_file_location(name, path)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    return importlib.import_module(_module_name(path))
