@@ -5,11 +5,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from llmrl.calls import in_background, is_async, settled
+from llmrl.calls import exit_as_error, is_async, settled, start_async
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,16 @@ class Pending:
     future: Future
     deadline: float
 
+    def wait(self) -> None:
+        wait([self.future], max(self.deadline - time.monotonic(), 0))
+
 
 def _serve(jobs: queue.SimpleQueue) -> None:
     for future, job in iter(jobs.get, None):
         try:
-            future.set_result(settled(job()))
-        except BaseException as error:  # A tool that calls sys.exit() fails like any other.
+            with exit_as_error():
+                future.set_result(settled(job()))
+        except BaseException as error:  # Whatever it is, it ends this call and not the run.
             future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
 
@@ -35,11 +39,8 @@ class Worker:
         self._jobs: queue.SimpleQueue = queue.SimpleQueue()
 
     def start(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending:
-        async def awaited() -> Any:
-            return await function(*arguments, **keywords)
-
         if is_async(function):
-            future = in_background(awaited())
+            future = start_async(function, *arguments, **keywords)
         else:
             if self._thread is None:
                 self._jobs = queue.SimpleQueue()

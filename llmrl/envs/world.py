@@ -2,19 +2,19 @@
 
 import inspect
 import logging
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 lazy from transformers.utils import get_json_schema
 
-from llmrl.calls import declared_arguments, settled, time_limit
+from llmrl.calls import declared_arguments, exit_as_error, settled, time_limit
+from llmrl.copies import own_copy
 from llmrl.envs.feedback import Feedback
 from llmrl.envs.worker import Pending, Worker
 from llmrl.errors import UsageError
 from llmrl.references import resolve
+from llmrl.seeds import OwnGlobals, watch_for_seeding
 from llmrl.types import Message
 
 logger = logging.getLogger("llmrl")
@@ -23,6 +23,10 @@ logger = logging.getLogger("llmrl")
 type Waiting[T] = Generator[Pending, Any, T]
 
 HOOKS = ("reset", "on_reply", "get_reward", "close")
+
+
+class _GlobalsSeeded(BaseException):
+    """Calls that overlapped may have drawn each other's numbers. Not an Exception, which would end one episode."""
 
 
 def _tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
@@ -59,13 +63,14 @@ class World:
         self.timeout, self.max_output = timeout, max_output
         named = environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
         self.factories = {name: factory and _resolved(factory) for name, factory in named.items()}
-        self.gives_rewards = False
+        self.gives_rewards = self._seeds_globals = False
         self._schemas = {name: self._inspect(factory) for name, factory in self.factories.items()}
 
     def _inspect(self, factory: Callable[[], Any] | None) -> list[dict[str, Any]]:
         if factory is None:
             return [_schema(tool) for tool in self.tools.values()]
-        environment = factory()
+        with exit_as_error("environment_factory"):
+            environment = factory()
         try:
             if not callable(getattr(environment, "reset", None)):
                 raise UsageError(f"The environment {type(environment).__name__} needs a reset method.")
@@ -78,7 +83,7 @@ class World:
             return [_schema(tool) for tool in (self.tools | methods).values()]
         finally:
             try:
-                with time_limit(self.timeout):
+                with time_limit(self.timeout), exit_as_error():
                     settled(getattr(environment, "close", bool)())
             except Exception as error:  # It was never reset, which its close may take for granted.
                 logger.debug("Closing an unused environment failed: %r", error)
@@ -103,16 +108,40 @@ class World:
     def schemas(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         return self._schemas[self.kind(row)]
 
+    def play[T](self, count: int, rollout: Callable[[list[Scene]], T]) -> T:
+        """Runs `rollout` with a scene for each of `count` episodes.
+
+        Their calls overlap until one seeds a global generator. The rollout then starts again with calls that take
+        turns, as they do from then on.
+        """
+        if not self._seeds_globals:
+            try:
+                with self._scenes(count, watch_for_seeding()) as scenes:
+                    return rollout(scenes)
+            except _GlobalsSeeded:
+                self._seeds_globals = True
+                logger.warning(
+                    "An environment or tool seeds a global random generator, so calls now run one at a time, each "
+                    "episode with its own state of it. With a generator such as random.Random(seed) they would overlap."
+                )
+        with self._scenes(count, None) as scenes:
+            return rollout(scenes)
+
     @contextmanager
-    def scenes(self, count: int) -> Iterator[list[Scene]]:
-        """One for each episode. All are closed on the way out, whatever happened."""
-        scenes = [Scene(self) for _ in range(count)]
+    def _scenes(self, count: int, was_seeded: Callable[[], bool] | None) -> Iterator[list[Scene]]:
+        """All are closed on the way out, whatever happened."""
+        scenes = [Scene(self, was_seeded) for _ in range(count)]
         try:
             yield scenes
+        except _GlobalsSeeded:
+            # A call that is under way may still seed a generator, or make an environment that has to be closed.
+            for scene in scenes:
+                scene.finish_call()
+            raise
         finally:
             closing = [(scene, pending) for scene in scenes if (pending := scene.start_closing())]
             for scene, pending in closing:
-                wait([pending.future], max(pending.deadline - time.monotonic(), 0))
+                pending.wait()
                 try:
                     scene.worker.result(pending)
                 except Exception as error:
@@ -122,23 +151,40 @@ class World:
 
 
 class Scene:
-    """One episode's side of the world."""
+    """One episode's side of the world. Its calls overlap with others' if `was_seeded` is there to watch over them."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, was_seeded: Callable[[], bool] | None) -> None:
+        self._world, self._was_seeded = world, was_seeded
+        self._globals = OwnGlobals(0)
+        self._pending: Pending | None = None
         self._tools = world.tools
         self.worker = Worker(world.timeout)
         self.environment: Any = None
         self.tool_calls = self.tool_failures = 0
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Waiting[Any]:
-        pending = self.worker.start(function, *arguments, **keywords)
+        if self._was_seeded is None:
+            with self._globals.in_use():
+                pending = self.worker.start(function, *arguments, **keywords)
+                pending.wait()
+                return self.worker.result(pending)
+        self._pending = pending = self.worker.start(function, *arguments, **keywords)
         yield pending
+        if self._was_seeded():
+            raise _GlobalsSeeded
+        self._pending = None
         return self.worker.result(pending)
+
+    def finish_call(self) -> None:
+        """Sees out a call whose result nobody wants."""
+        if self._pending is not None:
+            self._pending.wait()
+            with suppress(Exception):
+                self.worker.result(self._pending)
 
     def open(self, row: Mapping[str, Any], seed: int) -> Waiting[str | None]:
         """Makes and resets the environment, and returns what it adds to the prompt."""
-        kind = self._world.kind(row)
+        kind, self._globals = self._world.kind(row), OwnGlobals(seed)
         if (factory := self._world.factories[kind]) is None:
             return None
         yield from self._call(lambda: setattr(self, "environment", factory()))
@@ -147,7 +193,7 @@ class Scene:
         offered = {"seed": seed % 2**31, **row} if "seed" in named else dict(row)
         if kind is not None:
             del offered["environment"]
-        arguments = {name: value for name, value in offered.items() if takes_any or name in named}
+        arguments = {name: own_copy(value) for name, value in offered.items() if takes_any or name in named}
         observation = yield from self._call(self.environment.reset, **arguments)
         if not isinstance(observation, str | None):
             raise TypeError(f"reset must return text or None, not {type(observation).__name__}")
@@ -171,7 +217,7 @@ class Scene:
         try:
             if call["name"] not in self._tools:
                 raise LookupError(f"there is no tool {call['name']!r}, only {', '.join(self._tools)}")
-            return (yield from self._call(self._tools[call["name"]], **call["arguments"]))
+            return (yield from self._call(self._tools[call["name"]], **own_copy(call["arguments"])))
         except Exception as error:
             self.tool_failures += 1
             return f"{type(error).__name__}: {error}"

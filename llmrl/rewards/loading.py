@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from llmrl import rewards as built_in
-from llmrl.calls import declared_arguments
+from llmrl.calls import declared_arguments, exit_as_error
 from llmrl.config.options import suggestion
 from llmrl.errors import UsageError
 from llmrl.references import is_reference, resolve
@@ -40,13 +40,17 @@ class Reward:
     @property
     def columns(self) -> dict[str, bool]:
         """The dataset columns that it names, each with whether it is required."""
-        named, _ = declared_arguments(self.function)
+        named, _ = self._declared
         return {name: required for name, required in named.items() if name not in PROVIDED}
 
-    def select(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        named, takes_any = declared_arguments(self.function)
+    @cached_property
+    def _declared(self) -> tuple[dict[str, bool], bool]:
+        return declared_arguments(self.function)
+
+    def takes(self, name: str) -> bool:
+        named, takes_any = self._declared
         bound = self.function.keywords if isinstance(self.function, partial) else {}
-        return {name: value for name, value in arguments.items() if (takes_any or name in named) and name not in bound}
+        return (takes_any or name in named) and name not in bound
 
 
 def load_rewards(specs: Any, weights: Sequence[float] | None) -> list[Reward]:
@@ -93,7 +97,8 @@ def _function(spec: Any) -> Callable[..., Any]:
         raise UsageError(f"A reward must be a function, a name or a reward model, not {spec!r}.")
     _check_options(spec, options)
     if isinstance(spec, type):
-        return spec(**options)
+        with exit_as_error(f"The reward {spec.__name__}"):
+            return spec(**options)
     return partial(spec, **options) if options else spec
 
 

@@ -1,42 +1,31 @@
-"""Calls the rewards on a step's episodes, and checks what comes back."""
+"""Calls the rewards on whole groups of episodes, and checks what comes back."""
 
-import copy
 import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import batched
 from typing import Any
 
-from llmrl.calls import in_background, is_async, settled, time_limit
+from llmrl.calls import exit_as_error, is_async, settled, start_async, time_limit
+from llmrl.copies import own_copy
 from llmrl.errors import RewardError
+from llmrl.rewards.arguments import Row, row_arguments
 from llmrl.rewards.loading import Reward
-from llmrl.types import Episode, Score, Task
+from llmrl.types import Score
 
-Row = tuple[Task, Episode]
 ENVIRONMENT_TERM = "environment"
+_ATTEMPTS = 3
+_ATTEMPTS_AT_TIMEOUT = 2  # Each costs a whole reward_timeout.
+
+type _Group = Sequence[int]  # places among a rank's rows
 
 
-def _arguments(rows: Sequence[Row]) -> dict[str, Any]:
-    """Fresh lists for each call, so that a reward that edits them misleads no other."""
-    columns = dict.fromkeys(name for task, _ in rows for name in task.columns)
-    return {
-        **{name: [task.columns.get(name) for task, _ in rows] for name in columns},
-        "prompts": [copy.deepcopy(task.prompt) for task, _ in rows],
-        "rendered_prompts": [task.rendered for task, _ in rows],
-        "completions": [
-            episode.text if isinstance(task.prompt, str) else copy.deepcopy(episode.messages) for task, episode in rows
-        ],
-        "completion_ids": [list(episode.completion_ids) for _, episode in rows],
-        "texts": [episode.text for _, episode in rows],
-        "truncated": [episode.truncated for _, episode in rows],
-    }
-
-
-def _place(row: Row) -> str:
-    task, episode = row
-    return f"row {task.row} (prompt ending {task.rendered[-200:]!r}, reply {episode.text[:200]!r})"
+def _place(rows: Sequence[Row]) -> str:
+    task = rows[0][0]
+    replies = ", ".join(repr(episode.text[: 200 if len(rows) == 1 else 60]) for _, episode in rows[:8])
+    return f"row {task.row} (prompt ending {task.rendered[-200:]!r}, answered with {replies})"
 
 
 def _numbers(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
@@ -47,123 +36,193 @@ def _numbers(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | N
             f"but returned {result!r:.100}."
         )
     values = [value.item() if getattr(value, "shape", None) in ((), (1,)) else value for value in values]
+    values = [value if episode.error is None else None for value, (_, episode) in zip(values, rows)]
     for value, row in zip(values, rows):
         if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
             raise RewardError(
-                f"The reward {reward.name} returned {value!r:.100} for {_place(row)}. "
+                f"The reward {reward.name} returned {value!r:.100} for {_place([row])}. "
                 "Return a finite number, or None to leave a completion unscored."
             )
     return [None if value is None else float(value) for value in values]
 
 
-@dataclass(frozen=True)
 class _Call:
-    """One call of one reward. An async one is already running."""
+    """One attempt, with its own data and its own logs. An async one is running as soon as it is made."""
 
-    reward: Reward
-    arguments: dict[str, Any]
-    timeout: float
-    future: Future | None
-    started: float
+    def __init__(
+        self, reward: Reward, rows: Sequence[Row], environments: Sequence[Any], trainer_state: Any, timeout: float
+    ) -> None:
+        self.metrics: list[tuple[str, float]] = []
+        self.extras: list[dict[str, Any]] = [{} for _ in rows]
+        others: dict[str, Any] = {"log_metric": self._log_metric, "log_extra": self._log_extra}
+        if environments:
+            others["environments"] = list(environments)
+        if reward.takes("trainer_state"):
+            others["trainer_state"] = own_copy(trainer_state)
+        self._arguments = row_arguments(rows, reward.takes) | {n: v for n, v in others.items() if reward.takes(n)}
+        self._function, self._timeout, self._deadline = reward.function, timeout, time.monotonic() + timeout
+        self._future = start_async(reward.function, **self._arguments) if is_async(reward.function) else None
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((name, float(value)))
+
+    def _log_extra(self, column: str, values: Sequence[Any]) -> None:
+        for extras, value in zip(self.extras, values, strict=True):
+            extras.setdefault(column, own_copy(value))
 
     def result(self) -> Any:
-        if self.future is None:
-            with time_limit(self.timeout):
-                return settled(self.reward.function(**self.arguments))
+        if self._future is None:
+            with time_limit(self._timeout), exit_as_error():
+                return settled(self._function(**self._arguments))
         try:
-            return self.future.result(max(self.started + self.timeout - time.monotonic(), 0))
+            return self._future.result(max(self._deadline - time.monotonic(), 0))
         except TimeoutError as error:
-            raise (error if self.future.done() else TimeoutError(f"no result after {self.timeout:g} s")) from None
+            overdue = TimeoutError(f"no result after {self._timeout:g} s")
+            raise (error if self._future.done() else overdue) from None
         finally:
-            self.future.cancel()
+            self.cancel()
+
+    def cancel(self) -> None:
+        if self._future is not None:
+            self._future.cancel()
+
+
+@dataclass
+class Grades:
+    """What the rewards made of one rank's rows."""
+
+    scores: list[Score] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    retries: int = 0
+    failures: set[int] = field(default_factory=set)  # the rows that count towards max_reward_failure_rate
+    complaint: str = ""  # about the last of them
 
 
 class _Grading:
-    """Starts calls on some of a step's rows, and keeps what they log."""
+    """The calls for one rank's rows. Failures may leave at most `allowed` of them unscored."""
 
-    def __init__(self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], timeout: float) -> None:
-        self.rows, self._state, self._environments, self._timeout = rows, trainer_state, environments, timeout
-        self.metrics: dict[str, list[float]] = defaultdict(list)
-        self.extras: list[dict[str, Any]] = [{} for _ in rows]
-        self.failed: set[int] = set()
+    def __init__(
+        self, scorer: Scorer, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], allowed: int
+    ) -> None:
+        self._scorer, self._rows, self._state, self._allowed = scorer, rows, trainer_state, allowed
+        self._environments = environments if any(each is not None for each in environments) else ()
+        self._terms: list[dict[str, float | None]] = [{} for _ in rows]
+        self._extras: list[dict[str, Any]] = [{} for _ in rows]
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._unscored: set[int] = set()
+        self._grades = Grades()
 
-    def start(self, reward: Reward, indices: Sequence[int]) -> _Call:
-        def log_metric(name: str, value: float) -> None:
-            self.metrics[name].append(float(value))
+    def run(self, groups: Sequence[_Group]) -> Grades:
+        broken = [sum(self._rows[index][1].error is not None for index in group) for group in groups]
+        self._grade([group for group, count in zip(groups, broken) if not count], excused=False)
+        # A failed episode keeps its place, since rewards may count on a group's size. If a reward trips over it,
+        # that is the environment's failure, and should cost the other groups no second call.
+        self._grade([group for group, count in zip(groups, broken) if 0 < count < len(group)], excused=True)
+        if self._scorer.max_failure_rate:
+            self._metrics["rewards/failed"] += [float(index in self._unscored) for index in range(len(self._rows))]
+        self._grades.scores = [self._score(index) for index in range(len(self._rows))]
+        self._grades.metrics = dict(self._metrics)
+        return self._grades
 
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for index, value in zip(indices, values, strict=True):
-                self.extras[index].setdefault(column, value)
+    def _score(self, index: int) -> Score:
+        episode, terms = self._rows[index][1], self._terms[index]
+        if episode.error is not None:
+            return Score(None, {}, {})
+        if episode.interaction and episode.interaction.reward is not None:
+            terms[ENVIRONMENT_TERM] = episode.interaction.reward
+        weights = {ENVIRONMENT_TERM: 1.0} | {reward.name: reward.weight for reward in self._scorer.rewards}
+        weighted = [weights[name] * term for name, term in terms.items() if term is not None]
+        return Score(sum(weighted) if weighted and index not in self._unscored else None, terms, self._extras[index])
 
-        offered = _arguments([self.rows[index] for index in indices])
-        offered |= {"trainer_state": self._state, "log_metric": log_metric, "log_extra": log_extra}
-        if any(environment is not None for environment in self._environments):
-            offered["environments"] = [self._environments[index] for index in indices]
-        arguments = reward.select(offered)
+    def _grade(self, groups: Sequence[_Group], *, excused: bool) -> None:
+        indices = [index for group in groups for index in group]
+        calls = [self._start(reward, indices) for reward in self._scorer.rewards] if indices else []
+        try:
+            for reward, call in zip(self._scorer.rewards, calls):
+                if error := self._finish_with_retries(reward, call, indices):
+                    self._group_by_group(reward, groups, error, excused=excused)
+        finally:
+            for call in calls:
+                call.cancel()
 
-        async def run() -> Any:
-            return await reward.function(**arguments)
+    def _start(self, reward: Reward, indices: Sequence[int]) -> _Call:
+        environments = [self._environments[index] for index in indices] if self._environments else ()
+        return _Call(reward, [self._rows[index] for index in indices], environments, self._state, self._scorer.timeout)
 
-        future = in_background(run()) if is_async(reward.function) else None
-        return _Call(reward, arguments, self._timeout, future, time.monotonic())
+    def _finish(self, reward: Reward, call: _Call, indices: Sequence[int]) -> Exception | None:
+        """Keeps the call's scores and logs, or else gives its error."""
+        try:
+            result = call.result()
+        except Exception as error:
+            return error
+        values = _numbers(reward, result, [self._rows[index] for index in indices])
+        for index, value, extras in zip(indices, values, call.extras):
+            self._terms[index][reward.name] = value
+            self._extras[index] = extras | self._extras[index]
+        for name, logged in call.metrics:
+            self._metrics[name].append(logged)
+        return None
+
+    def _retry(self, reward: Reward, indices: Sequence[int]) -> Exception | None:
+        self._grades.retries += 1
+        return self._finish(reward, self._start(reward, indices), indices)
+
+    def _finish_with_retries(self, reward: Reward, call: _Call, indices: Sequence[int]) -> Exception | None:
+        error, attempts = self._finish(reward, call, indices), 1
+        while error and attempts < (_ATTEMPTS_AT_TIMEOUT if isinstance(error, TimeoutError) else _ATTEMPTS):
+            error, attempts = self._retry(reward, indices), attempts + 1
+        return error
+
+    def _group_by_group(self, reward: Reward, groups: Sequence[_Group], error: Exception, *, excused: bool) -> None:
+        # With no group to spare, this could only name the row, which is not worth more timeouts.
+        if isinstance(error, TimeoutError) and not excused and self._allowed < len(groups[0]):
+            raise self._scorer.failure(_complaint(reward, "", error)) from error
+        for group in groups:
+            own_error = self._retry(reward, group) if len(groups) > 1 else error
+            if own_error is None:
+                continue
+            self._unscored.update(group)
+            if not excused:
+                self._grades.failures.update(group)
+                where = f" on {_place([self._rows[index] for index in group])}"
+                self._grades.complaint = _complaint(reward, where, own_error)
+                if len(self._grades.failures) > self._allowed:
+                    raise self._scorer.failure(self._grades.complaint) from own_error
+
+
+def _complaint(reward: Reward, where: str, error: Exception) -> str:
+    advice = " Raise reward_timeout if it needs longer." if isinstance(error, TimeoutError) else ""
+    return f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}.{advice}"
 
 
 class Scorer:
     def __init__(self, rewards: Sequence[Reward], timeout: float, max_failure_rate: float) -> None:
-        self.rewards, self._timeout, self._max_failure_rate = rewards, timeout, max_failure_rate
+        self.rewards, self.timeout, self.max_failure_rate = rewards, timeout, max_failure_rate
 
     def score(
-        self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any] = ()
+        self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any] = (), *, group_size: int = 1
     ) -> tuple[list[Score], dict[str, list[float]]]:
         """A score for each row, and the metrics that the rewards logged. Episodes that failed stay unscored."""
-        grading = _Grading(rows, trainer_state, environments, self._timeout)
-        sound = [index for index, (_, episode) in enumerate(rows) if episode.error is None]
-        terms: list[dict[str, float | None]] = [{} for _ in rows]
-        for call in [grading.start(reward, sound) for reward in self.rewards] if sound else ():
-            try:
-                result = call.result()
-            except Exception as error:
-                result = self._row_by_row(grading, call.reward, sound, error)
-            for index, value in zip(sound, _numbers(call.reward, result, [rows[index] for index in sound])):
-                terms[index][call.reward.name] = value
-        for index in sound:
-            if (interaction := rows[index][1].interaction) and interaction.reward is not None:
-                terms[index][ENVIRONMENT_TERM] = interaction.reward
+        grades = self.grade_share(rows, trainer_state, environments, group_size=group_size, total=len(rows))
+        return grades.scores, grades.metrics
 
-        if self._max_failure_rate:
-            grading.metrics["rewards/failed"] += [float(index in grading.failed) for index in range(len(rows))]
-        weights = {ENVIRONMENT_TERM: 1.0} | {reward.name: reward.weight for reward in self.rewards}
-        scores = []
-        for index, own in enumerate(terms):
-            weighted = [weights[name] * term for name, term in own.items() if term is not None]
-            total = sum(weighted) if weighted and index not in grading.failed else None
-            scores.append(Score(total, own, grading.extras[index]))
-        return scores, dict(grading.metrics)
+    def grade_share(
+        self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], *, group_size: int, total: int
+    ) -> Grades:
+        """One rank's share of `total` rows. Pass every rank's result to `require_few_failures`."""
+        groups = list(batched(range(len(rows)), group_size, strict=True))
+        return _Grading(self, rows, trainer_state, environments, self._allowed(total)).run(groups)
 
-    def _row_by_row(
-        self, grading: _Grading, reward: Reward, indices: list[int], error: Exception
-    ) -> list[float | None]:
-        allowed = math.floor(self._max_failure_rate * len(indices) + 1e-9)
-        values: list[float | None] = []
-        # With no failure allowed, a retry only serves to name the row, which is not worth more timeouts.
-        for index in indices if allowed or not isinstance(error, TimeoutError) else ():
-            try:
-                result = grading.start(reward, [index]).result()
-            except Exception as row_error:
-                grading.failed.add(index)
-                if len(grading.failed) > allowed:
-                    raise self._failure(reward, f" on {_place(grading.rows[index])}", row_error) from row_error
-                result = [None]
-            values += _numbers(reward, result, [grading.rows[index]])
-        if not self._max_failure_rate or not values:
-            raise self._failure(reward, "", error) from error
-        return values
+    def require_few_failures(self, shares: Sequence[Grades]) -> None:
+        if sum(len(share.failures) for share in shares) > self._allowed(sum(len(share.scores) for share in shares)):
+            raise self.failure(next(share.complaint for share in shares if share.failures))
 
-    def _failure(self, reward: Reward, where: str, error: Exception) -> RewardError:
-        if isinstance(error, TimeoutError):
-            advice = "Raise reward_timeout if it needs longer."
-        elif self._max_failure_rate:
-            advice = f"Failures passed max_reward_failure_rate={self._max_failure_rate}."
+    def _allowed(self, total: int) -> int:
+        return math.floor(self.max_failure_rate * total + 1e-9)
+
+    def failure(self, complaint: str) -> RewardError:
+        if self.max_failure_rate:
+            advice = f"Failures passed max_reward_failure_rate={self.max_failure_rate}; each costs its whole group."
         else:
-            advice = "Fix it, or set max_reward_failure_rate to leave such completions unscored."
-        return RewardError(f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}. {advice}")
+            advice = "Fix it, or set max_reward_failure_rate to leave such groups unscored."
+        return RewardError(f"{complaint} {advice}")

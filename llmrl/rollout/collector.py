@@ -1,18 +1,19 @@
 """Samples and scores groups. Each rank does a share, and all get every group."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from itertools import batched
 from statistics import fmean
 from typing import Any
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.envs.world import World
-from llmrl.rewards.scoring import Scorer
+from llmrl.envs.world import Scene, World
+from llmrl.rewards.scoring import Grades, Scorer
 from llmrl.rollout.sampler import RolloutSettings, Sampler
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.seeds import derive_seed, seeded_globals
-from llmrl.types import Episode, Group, Score, Task
+from llmrl.types import Episode, Group, Task
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,38 @@ class Collector:
     ) -> tuple[list[Group], dict[str, float]]:
         """A group for each task, and the means of what the rewards logged."""
         own_tasks, places = self.ranks.share(tasks), self.ranks.share(range(len(tasks)))
+        size, globals_seed = settings.num_generations, derive_seed(seed, "globals", self.ranks.rank)
 
-        def work() -> tuple[list[tuple[tuple[Episode, ...], tuple[Score, ...]]], dict[str, list[float]]]:
-            count = len(own_tasks) * settings.num_generations
+        def rollout(scenes: Sequence[Scene] | None) -> tuple[list[list[Episode]], Grades]:
+            with stopwatch.timing("rollout"):
+                sampled = sampler.sample(own_tasks, [derive_seed(seed, n) for n in places], settings, scenes)
+            # What the episodes drew from the global generators, and in what order, makes no difference to a reward.
+            with stopwatch.timing("reward"), seeded_globals(globals_seed):
+                rows = [(e.opening(task), e) for task, episodes in zip(own_tasks, sampled) for e in episodes]
+                environments = [scene.environment for scene in scenes or ()]
+                return sampled, self.scorer.grade_share(
+                    rows, self.trainer_state, environments, group_size=size, total=len(tasks) * size
+                )
+
+        def work() -> tuple[list[list[Episode]], Grades]:
+            if self.world is None:
+                return rollout(None)
             # Environments stay open until the rewards have looked at them.
-            with self.world.scenes(count) if self.world else nullcontext(None) as scenes:
-                with stopwatch.timing("rollout"):
-                    sampled = sampler.sample(own_tasks, [derive_seed(seed, n) for n in places], settings, scenes)
-                with stopwatch.timing("reward"):
-                    rows = [(e.opening(task), e) for task, episodes in zip(own_tasks, sampled) for e in episodes]
-                    environments = [scene.environment for scene in scenes or ()]
-                    scores, logged = self.scorer.score(rows, self.trainer_state, environments)
-            remaining = iter(scores)
-            return [(tuple(episodes), tuple(next(remaining) for _ in episodes)) for episodes in sampled], logged
+            with seeded_globals(derive_seed(globals_seed, "episodes")):
+                return self.world.play(len(own_tasks) * size, rollout)
 
         with ExitStack() as stack:
             with stopwatch.timing("sync"):
                 sampler = stack.enter_context(self.sampling())
-            with seeded_globals(derive_seed(seed, "globals", self.ranks.rank)):
-                shares, logs = zip(*self.ranks.gather(work))
-        groups = [Group(task, *results) for task, results in zip(tasks, self.ranks.merge(shares))]
-        names = dict.fromkeys(name for log in logs for name in log)
-        return groups, {name: fmean(values) for name in names if (values := [*log.get(name, ()) for log in logs])}
+            episodes, grades = zip(*self.ranks.gather(work))
+        self.scorer.require_few_failures(grades)
+        scores = self.ranks.merge([list(batched(share.scores, size, strict=True)) for share in grades])
+        groups = [Group(task, tuple(own), given) for task, own, given in zip(tasks, self.ranks.merge(episodes), scores)]
+        return groups, _metrics(grades)
+
+
+def _metrics(shares: Sequence[Grades]) -> dict[str, float]:
+    names = dict.fromkeys(name for share in shares for name in share.metrics)
+    metrics = {name: fmean(logged) for name in names if (logged := [*share.metrics.get(name, ()) for share in shares])}
+    retries = sum(share.retries for share in shares)
+    return metrics | ({"rewards/retries": retries} if retries else {})

@@ -1,0 +1,41 @@
+"""What a reward is called with."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+from llmrl.copies import own_copies
+from llmrl.types import Episode, Task
+
+Row = tuple[Task, Episode]
+
+
+def _completion(task: Task, episode: Episode) -> Any:
+    if isinstance(task.prompt, str):
+        return episode.text
+    # An episode that failed in reset has no turn.
+    return episode.messages or [{"role": "assistant", "content": ""}]
+
+
+_READERS: dict[str, Callable[[Task, Episode], Any]] = {
+    "prompts": lambda task, _: task.prompt,
+    "rendered_prompts": lambda task, _: task.rendered,
+    "completions": _completion,
+    "completion_ids": lambda _, episode: list(episode.completion_ids),
+    "texts": lambda _, episode: episode.text,
+    "truncated": lambda _, episode: episode.truncated or episode.error is not None,
+}
+
+
+def _separate(values: Sequence[Any]) -> list[Any]:
+    """A copy for each entry. A group's entries are one object, which is walked once."""
+    runs = (list(run) for _, run in groupby(values, id))
+    return [own for run in runs for own in own_copies(run[0], len(run))]
+
+
+def row_arguments(rows: Sequence[Row], takes: Callable[[str], bool]) -> dict[str, list[Any]]:
+    """The lists that a reward takes, with an entry for each row. Nothing in them is shared with any other entry."""
+    columns = dict.fromkeys(name for task, _ in rows for name in task.columns)
+    lists = {name: [task.columns.get(name) for task, _ in rows] for name in columns if takes(name)}
+    lists |= {name: [read(*row) for row in rows] for name, read in _READERS.items() if takes(name)}
+    return {name: _separate(values) for name, values in lists.items()}
