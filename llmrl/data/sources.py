@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from llmrl.calls import exit_as_error
+from llmrl.copies import own_copy
 from llmrl.data.files import load_rows
 from llmrl.errors import UsageError
 from llmrl.references import is_reference, resolve
@@ -15,7 +17,8 @@ class _Generated:
         self._generate = generate
 
     def __iter__(self) -> Iterator[Any]:
-        return self._generate()
+        with exit_as_error("The dataset function"):
+            yield from map(own_copy, self._generate())  # It may go on to change a row that it has given.
 
 
 def open_dataset(
@@ -45,7 +48,8 @@ def open_dataset(
         )
     if inspect.isgeneratorfunction(source):
         return _Generated(source)
-    rows = source() if callable(source) else source
+    with exit_as_error("The dataset function"):
+        rows = source() if callable(source) else source
     if isinstance(rows, Mapping):
         raise UsageError(f"{name} is a dict with the keys {list(rows)}. Pass one split of it, or a list of rows.")
     if isinstance(rows, Iterator):
