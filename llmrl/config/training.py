@@ -63,7 +63,7 @@ class TrainingConfig(metaclass=Checked):
     reward_timeout: float = option(300.0, "Seconds that one call of a reward may take.", above=0, free_on_resume=True)
     max_reward_failure_rate: float = option(
         0.0,
-        "Share of a step's completions that may stay unscored because a reward failed on them.",
+        "Share of a step's completions that may stay unscored because a reward failed on their groups.",
         at_least=0,
         at_most=1,
         free_on_resume=True,
