@@ -204,7 +204,8 @@ class Scene:
         messages, results = [], []
         for call in reply.get("tool_calls") or ():
             results.append((yield from self._use_tool(call["function"])))
-            messages.append({"role": "tool", "name": str(call["function"]["name"]), "content": self._text(results[-1])})
+            name, text = call["function"]["name"], self._text(results[-1])
+            messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": text})
         if not results and hasattr(self.environment, "on_reply"):
             result = yield from self._call(self.environment.on_reply, reply["content"])
             if result is not None:

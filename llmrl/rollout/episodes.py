@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from llmrl.chat import ChatFormat
@@ -31,6 +32,7 @@ class Play:
         self._logprobs: list[float] = []
         self._rewards: dict[int, float] = {}  # by action
         self._messages: list[Message] = []
+        self._call_numbers = count(1)
 
     def run(self, group_seed: int, sample: int, scene: Scene | None) -> Generator[Request | Pending, Any, Episode]:
         seed = derive_seed(group_seed, sample)
@@ -80,10 +82,10 @@ class Play:
         self._offsets += range(len(self._ids), len(self._ids) + len(reply.ids))
         self._ids += reply.ids
         self._logprobs += reply.logprobs
-        spoken = reply.ids[:-1] if reply.ids[-1] in self._stop_ids else reply.ids
-        text = self._chat.decode(spoken, after=so_far if isinstance(task.prompt, str) else ())
-        calls = self._chat.tool_calls(reply.ids, so_far, task.tools) if task.tools else {}
-        self._messages.append({"role": "assistant", "content": text, **calls})
+        message = self._chat.read_reply(task, reply.ids, so_far, stopped=reply.ids[-1] in self._stop_ids)
+        for call in message.get("tool_calls", ()):  # Templates match a result to its call by id.
+            call.setdefault("id", f"call{next(self._call_numbers):05}")
+        self._messages.append(message)
         return reply
 
     def _converse(self, seed: int, scene: Scene) -> Generator[Request | Pending, Any, Finish]:
@@ -100,7 +102,7 @@ class Play:
                 return reply.finish
             if turn == limits.turns:
                 return "max_turns"
-            given = self._chat.between_turns(answers, self._stop_ids, closed=reply.ids[-1] in self._stop_ids)
+            given = self._chat.between_turns(self._task, answers, self._stop_ids, reply.ids[-1])
             if len(self._ids) + len(given) >= limits.tokens:
                 return "length"
             self._ids += given
