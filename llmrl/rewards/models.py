@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from llmrl.chat import ChatFormat
+from llmrl.chat.reasoning import with_opening_tags
 from llmrl.config.training import Precision
 from llmrl.errors import UsageError
 from llmrl.models.hardware import compute_dtype, default_device
@@ -76,7 +77,11 @@ class RewardModel:
         weights = fingerprint(self.model.parameters())
         return {"model": weights, "label": self._label, "output": self._as_probability, "append_eos": self._append_eos}
 
-    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[Any], rendered_prompts: Sequence[str] | None = None
+    ) -> list[float]:
+        if rendered_prompts is not None:
+            completions = list(map(with_opening_tags, prompts, completions, rendered_prompts))
         sequences = [self._encode(_joined(prompt, completion)) for prompt, completion in zip(prompts, completions)]
         scores = torch.empty(len(sequences))
         for part in Packer(self._classifier.shape, self._max_tokens).split_sequences(sequences):
