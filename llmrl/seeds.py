@@ -64,7 +64,7 @@ def watch_for_seeding() -> Callable[[], bool]:
     while random.getstate()[2] is None:
         random.gauss()
     state = np.random.get_state()
-    np.random.set_bit_generator(np.random.MT19937(0))
+    np.random.set_bit_generator(type(np.random.get_bit_generator())(0))
     np.random.set_state(state)
 
     def marks() -> tuple[Any, ...]:

@@ -39,7 +39,7 @@ class Inputs:
                 tools, environment_factory, timeout=config.tool_timeout, max_output=config.max_tool_output
             )
             if self.world.has_tools:
-                self.chat.tool_parser  # noqa: B018 - fails now if the template is of no use
+                self.chat.require_tools()
         self._has_environment = environment_factory is not None
         if not self.rewards and not (self.world and self.world.gives_rewards):
             raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")

@@ -3,6 +3,7 @@
 The first step warms up. One more step, which is not timed, counts the matrix products.
 """
 
+import copy
 import sys
 import tempfile
 from statistics import fmean
@@ -44,7 +45,8 @@ def generating(workload, steps, folder, meter):
 
 
 def make_trainer(workload, steps, folder):
-    import llmrl.chat
+    import llmrl
+    from llmrl.chat.tool_calls import ToolParser
 
     settings = {
         "output_dir": f"{folder}/run",
@@ -61,7 +63,8 @@ def make_trainer(workload, steps, folder):
     }
     arguments = {}
     if workload.turns > 1:
-        llmrl.chat.ChatFormat.tool_calls = lambda *_: TOOL_CALL
+        ToolParser.parse = lambda *_: (copy.deepcopy(TOOL_CALL["tool_calls"]), "")
+        ToolParser.reads_probe = lambda *_: True
         settings |= {"max_turns": workload.turns, "max_turn_length": TURN_TOKENS}
         arguments |= {"tools": [look_up], "processing_class": tool_tokenizer()}
     if workload.algorithm == "ppo":
