@@ -37,7 +37,10 @@ _MUSE: Syntax = _NAMED | {
     "content": "xml-inline",
     "content_args": {"tag_pattern": r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>'},
 }
-_INKLING: Syntax = _JSON | {"open_pattern": r"[\w.-]{0,128}<\|content_invoke_tool_json\|>", "close": "<|end_message|>"}
+_INKLING: Syntax = _JSON | {
+    "open_pattern": r"(?<![\w.-])[\w.-]*+<\|content_invoke_tool_json\|>",
+    "close": "<|end_message|>",
+}
 _TAGGED_JSON: Syntax = _JSON | {"open": "<tool_call>", "close": "</tool_call>"}
 _PHI: Syntax = _JSON | {"open_pattern": r"<\|tool_call\|>|functools(?=\[)", "close": "<|/tool_call|>"}
 _PYTHON_LIST: Syntax = {

@@ -75,7 +75,9 @@ _FAMILIES = {
         r" ?to=self<\|message\|>", r"<\|eom\|>", headers=r"(?:<\|start\|>|\A\s*to=)[^<]*(?:<\|message\|>)?"
     ),
     "<|content_thinking|>": Marks(  # Inkling
-        r"<\|content_thinking\|>", r"<\|end_message\|>", headers=r"[^<>\s]*+<\|content_invoke_tool_json\|>.*"
+        r"<\|content_thinking\|>",
+        r"<\|end_message\|>",
+        headers=r"(?<![^<>\s])[^<>\s]*+<\|content_invoke_tool_json\|>.*",
     ),
 }
 
@@ -86,7 +88,7 @@ def find_marks(template: str, added_tokens: Collection[str], response_template: 
         if known := next((marks for sign, marks in _FAMILIES.items() if sign in place), None):
             return known
     fields = (response_template or {}).get("fields", {})
-    field = next((fields[name] for name in FIELDS if name in fields), {})
+    field: Mapping[str, Any] = next((fields[name] for name in FIELDS if name in fields), {})
     opening, closing = _pattern(field, "open"), _pattern(field, "close")
     return Marks(opening, closing) if opening and closing and not re.search(closing, CLOSE) else THINK
 

@@ -25,7 +25,7 @@ def _normalised(call: Any) -> Message:
     function = call.get("function", call)
     if not isinstance(name := function["name"], str) or not name:
         raise ValueError("a call has no name")
-    arguments = next((function[key] for key in ("arguments", "args", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "args", "parameters") if function.get(key)), {})
     if isinstance(arguments, str):
         with suppress(ValueError):  # The model hears of it when the tool is called.
             arguments = json.loads(arguments)
