@@ -9,7 +9,7 @@ from llmrl.classic.examples import EXAMPLES
 from llmrl.classic.mdp import MDP, MDPEnv
 from llmrl.errors import UsageError
 
-EnvLike = str | gym.Env | MDP
+type EnvLike = str | gym.Env | MDP
 
 DEFAULT_STEP_LIMIT = 1000
 

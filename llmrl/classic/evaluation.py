@@ -10,7 +10,7 @@ from llmrl.classic.tabular.episodes import play
 from llmrl.classic.tabular.policy import TabularPolicy
 from llmrl.errors import UsageError
 
-Policy = TabularPolicy | NeuralPolicy
+type Policy = TabularPolicy | NeuralPolicy
 
 
 def evaluate(policy: Policy, env: EnvLike, episodes: int = 100, seed: int = 0, *, sample: bool = False) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from llmrl.errors import RunError
 
-Progress = Callable[["History"], None]
+type Progress = Callable[[History], None]
 
 
 @dataclass

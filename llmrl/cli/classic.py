@@ -15,6 +15,8 @@ from llmrl import classic
 from llmrl.classic import config as configs
 from llmrl.errors import UsageError
 from llmrl.progress import expendable_output
+lazy from llmrl.classic.console import describe_returns, describe_start_value, progress_bar
+lazy from llmrl.classic.run_folder import prepare_folder, write_run
 
 
 class Algorithm(NamedTuple):
@@ -99,10 +101,6 @@ def _train(name: str, argv: list[str]) -> None:
     if not args.overwrite and folder.is_dir() and any(folder.iterdir()):
         raise UsageError(f"{folder} is not empty; choose another --output_dir or pass --overwrite")
     env = _make_env(args)
-
-    from llmrl.classic.console import describe_returns, describe_start_value, progress_bar
-    from llmrl.classic.run_folder import prepare_folder, write_run
-
     function = getattr(classic, name.replace("-", "_"))
     options: dict[str, Any] = {"seed": args.seed} if "seed" in inspect.signature(function).parameters else {}
     if args.get("policy") is not None:
@@ -127,9 +125,6 @@ def _train(name: str, argv: list[str]) -> None:
 
 def _evaluate(args: Namespace) -> None:
     env = _make_env(args)
-
-    from llmrl.classic.console import describe_returns
-
     policy = classic.load_policy(args.folder)
     print(describe_returns(classic.evaluate(policy, env, args.eval_episodes, args.seed, sample=args.sample)))
 

@@ -8,11 +8,12 @@ from llmrl.classic import DQNConfig, GRPOConfig, History, PPOConfig, make_env
 from llmrl.classic.neural.dqn import ReplayBuffer, q_targets
 from llmrl.classic.neural.estimates import gae_estimates, n_step_estimates
 from llmrl.classic.neural.grpo import group_advantages
-from llmrl.classic.neural.networks import CategoricalPolicy, Critic, GaussianPolicy, Normalizer
+from llmrl.classic.neural.networks import CategoricalPolicy, Critic, GaussianPolicy
+from llmrl.classic.neural.normalizer import Normalizer
 from llmrl.classic.neural.optimizer import Optimizer
-from llmrl.classic.neural.perceptron import Perceptron
 from llmrl.classic.neural.rollout import Collector, Lookahead, Transitions
 from llmrl.classic.spaces import Spaces
+from llmrl.errors import RunError
 
 CARTPOLE = Spaces([4], False, 2)
 
@@ -101,50 +102,39 @@ def test_running_statistics_equal_those_of_all_the_data():
 
 def test_categorical_samples_follow_their_scores():
     policy, chances = CategoricalPolicy(Spaces([1], False, 3), [], False), np.array([0.1, 0.3, 0.6])
-    policy.weights.data[-3:] = torch.tensor(chances).log()
+    policy.layers[-1].bias.data[:] = torch.tensor(chances).log()
     actions = policy.choose(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
     np.testing.assert_allclose(np.bincount(actions) / 20_000, chances, atol=0.01)
-    logprobs, entropy = policy.score(torch.zeros(3, 1), torch.arange(3))
+    distribution = policy.distribution(torch.zeros(3, 1))
+    logprobs, entropy = distribution.log_prob(torch.arange(3)), distribution.entropy()
     assert logprobs.exp().tolist() == pytest.approx(chances)
     assert entropy[0].item() == pytest.approx(stats.entropy(chances))
 
 
 def test_gaussian_samples_follow_their_scores_and_only_the_environment_sees_them_clipped():
     policy, normal = GaussianPolicy(Spaces([1], False, 2, [[-1, -1], [1, 1]]), [], False), stats.norm([3, 0], [0.5, 2])
-    policy.weights.data[-2:] = torch.tensor([3, 0])
+    policy.layers[-1].bias.data[:] = torch.tensor([3, 0])
     policy.log_std.data += torch.tensor([0.5, 2]).log()
     actions = policy.choose(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
     np.testing.assert_allclose([actions.mean(0), actions.std(0)], [normal.mean(), normal.std()], atol=0.04)
-    logprobs, entropy = policy.score(torch.zeros(5, 1), torch.from_numpy(actions[:5]))
+    distribution = policy.distribution(torch.zeros(5, 1))
+    logprobs, entropy = distribution.log_prob(torch.from_numpy(actions[:5])), distribution.entropy()
     assert logprobs.tolist() == pytest.approx(normal.logpdf(actions[:5]).sum(-1), rel=1e-5)
     assert entropy[0].item() == pytest.approx(normal.entropy().sum())
     assert policy.act([0.0]).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("sizes", [[3, 2], [3, 5, 5, 1], [1, 4, 6, 2]])
-def test_the_perceptron_equals_torchs_in_value_and_gradient(sizes, activation):
-    perceptron, rng = Perceptron(sizes, activation), np.random.default_rng(0)
-    weights = torch.tensor(rng.normal(size=perceptron.num_weights), requires_grad=True)
-    hidden = inputs = torch.tensor(rng.normal(size=(7, sizes[0])))
-    for matrix, bias in perceptron.layers(weights):
-        expected = hidden @ matrix + bias
-        hidden = getattr(torch, activation)(expected)
-    outputs = perceptron(weights, inputs)
-    torch.testing.assert_close(outputs, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), weights) for each in (outputs, expected)))
+@pytest.mark.parametrize(("anneal", "expected"), [(True, 0.005), (False, 0.02)])
+def test_the_learning_rate_falls_with_the_steps_taken(critic, anneal, expected):
+    optimizer = Optimizer(critic, 0.02, PPOConfig(total_steps=100, anneal=anneal))
+    optimizer.anneal(History(total_steps=75))
+    optimizer.descend(-1000 * critic.layers[-1].bias.sum())
+    # Adam's first step is as long as its learning rate.
+    assert critic.layers[-1].bias.item() == pytest.approx(expected, rel=1e-3)
+    assert critic.layers[-1].bias.grad.item() == pytest.approx(-PPOConfig().max_grad_norm)
 
 
-def test_the_optimizer_equals_plain_clipping_and_adam(collector, critic):
-    plain = Critic.initial(CARTPOLE, PPOConfig(), np.random.default_rng(0))
-    optimizer, adam = Optimizer(critic, 0.02, PPOConfig(total_steps=10)), torch.optim.Adam(plain.parameters(), eps=1e-5)
-    observations = collector.steps(random_actions, 5).observations
-    for steps in range(4):
-        optimizer.anneal(History(total_steps=steps))
-        optimizer.descend((critic(observations) - 1).square().mean())
-        adam.param_groups[0]["lr"] = 0.02 * (1 - steps / 10)
-        adam.zero_grad()
-        (plain(observations) - 1).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
-        adam.step()
-    torch.testing.assert_close(critic.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(critic):
+    with pytest.raises(RunError, match="not finite"):
+        Optimizer(critic, 0.02, PPOConfig()).descend(torch.inf * critic(torch.ones(1, 4)).sum())
+    assert all(parameter.isfinite().all() for parameter in critic.parameters())

@@ -34,7 +34,7 @@ REWARDS = torch.tensor([[1.0, 2], [4, 1], [2, 5], [0, 0]])
 @pytest.fixture
 def policy():
     policy = CategoricalPolicy(Spaces([4], True, 2), hidden_sizes=[], normalize=False)
-    torch.nn.init.normal_(policy.weights, std=0.5, generator=torch.Generator().manual_seed(0))
+    torch.nn.init.normal_(policy.layers[0].weight, std=0.5, generator=torch.Generator().manual_seed(0))
     return policy
 
 
@@ -45,7 +45,7 @@ def true_values(policy):
 
 
 def gradient(objective, policy):
-    return torch.autograd.grad(objective, policy.weights)[0].flatten()
+    return torch.nn.utils.parameters_to_vector(torch.autograd.grad(objective, list(policy.parameters())))
 
 
 def all_episodes(policy):

@@ -2,85 +2,68 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal
+from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from llmrl.classic.config import NeuralConfig
-from llmrl.classic.neural.perceptron import Activation, Perceptron
+from llmrl.classic.neural.normalizer import Normalizer
 from llmrl.classic.spaces import Spaces
 
-ValueFunction = Callable[[Any], float]
-
-
-class Normalizer(nn.Module):
-    """Standardises by the statistics of all that `observe` has been shown. Nothing else changes them."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.ones(size))
-
-    def observe(self, observations: Tensor) -> None:
-        self.count += len(observations)
-        share = len(observations) / self.count
-        shift = observations.mean(0) - self.mean
-        self.variance = self.variance.lerp(observations.var(0, correction=0), share) + share * (1 - share) * shift**2
-        self.mean = self.mean + share * shift
-
-    def forward(self, observations: Tensor) -> Tensor:
-        return ((observations - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+type ValueFunction = Callable[[Any], float]
 
 
 class Network(nn.Module):
-    """A perceptron from [batch, observation_size] to [batch, outputs], its weights zero until `initial` or a load."""
+    """A multilayer perceptron from [batch, observation_size] to [batch, outputs]."""
 
-    activation: Activation = "tanh"
+    activation: type[nn.Module] = nn.Tanh
     output_gain = 1.0
 
-    def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool) -> None:
+    def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool, seed: int = 0) -> None:
         super().__init__()
         self.spaces, self.hidden_sizes = spaces, list(hidden_sizes)
         # Standardising a one-hot vector would only blow up the rare states.
         wanted = normalize and not spaces.discrete_observations
         self.normalizer = Normalizer(spaces.observation_size) if wanted else None
-        self.perceptron = Perceptron([spaces.observation_size, *hidden_sizes, self.output_size()], self.activation)
-        self.weights = nn.Parameter(torch.zeros(self.perceptron.num_weights))
+
+        sizes, generator = [spaces.observation_size, *hidden_sizes], torch.Generator().manual_seed(seed)
+        self.layers = nn.Sequential()
+        for inputs, outputs in pairwise(sizes):
+            self.layers.extend([_linear(inputs, outputs, math.sqrt(2), generator), self.activation()])
+        self.layers.append(_linear(sizes[-1], self.output_size(), self.output_gain, generator))
 
     @classmethod
     def initial(cls, spaces: Spaces, config: NeuralConfig, rng: np.random.Generator) -> Self:
-        """Orthogonal weights, drawn without touching torch's global generator."""
-        network = cls(spaces, config.hidden_sizes, config.normalize_observations)
-        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        gains = [math.sqrt(2)] * len(config.hidden_sizes) + [cls.output_gain]
-        for (matrix, _), gain in zip(network.perceptron.layers(network.weights.detach().numpy()), gains):
-            nn.init.orthogonal_(torch.from_numpy(matrix), gain, generator)
-        return network
+        return cls(spaces, config.hidden_sizes, config.normalize_observations, seed=int(rng.integers(2**63)))
 
     def output_size(self) -> int:
         return self.spaces.action_size
 
     def forward(self, observations: Tensor) -> Tensor:
-        return self.perceptron(self.weights, observations if self.normalizer is None else self.normalizer(observations))
+        return self.layers(observations if self.normalizer is None else self.normalizer(observations))
 
     def observe(self, observations: Tensor) -> None:
         """Called after an update, never before: a batch is scored with the statistics that sampled it."""
         if self.normalizer is not None:
             self.normalizer.observe(observations)
 
+    @torch.no_grad()
     def predict(self, features: np.ndarray) -> np.ndarray:
-        """The outputs for acting, which needs no gradient."""
-        if self.normalizer is not None:
-            features = self.normalizer(torch.from_numpy(features)).numpy()
-        return self.perceptron.forward(self.perceptron.layers(self.weights.detach().numpy()), features)[-1]
+        """`forward` for acting, which needs no gradient."""
+        return self(torch.from_numpy(features)).numpy()
+
+
+def _linear(inputs: int, outputs: int, gain: float, generator: torch.Generator) -> nn.Linear:
+    """Orthogonal weights and no bias to start with. Torch's global generator is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain, generator)
+    nn.init.zeros_(layer.bias)
+    return layer
 
 
 class Critic(Network):
@@ -108,7 +91,7 @@ class NeuralPolicy(Network):
 class QNetwork(NeuralPolicy):
     """Outputs a value for each action, and takes the best."""
 
-    activation = "relu"
+    activation = nn.ReLU
 
     def choose(self, features: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return self.predict(features).argmax(-1)
@@ -120,39 +103,39 @@ class QNetwork(NeuralPolicy):
 class StochasticPolicy(NeuralPolicy):
     output_gain = 0.01  # every action starts about equally likely
 
-    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
-        """Each action's log-probability and the entropy of its distribution (or 0, without), both [batch]."""
+    def distribution(self, observations: Tensor) -> Distribution:
+        """What `choose` samples from. Its `log_prob(actions)` and `entropy()` are [batch]."""
         raise NotImplementedError
 
 
 class CategoricalPolicy(StochasticPolicy):
+    """Outputs a logit for each action."""
+
+    def distribution(self, observations: Tensor) -> Distribution:
+        return Categorical(logits=self(observations), validate_args=False)
+
     def choose(self, features: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         logits = self.predict(features)
         # The largest logit after adding Gumbel noise is a sample from the softmax.
         return (logits if rng is None else logits + rng.gumbel(size=logits.shape)).argmax(-1)
 
-    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
-        logprobs = self(observations).log_softmax(-1)
-        chosen = logprobs.gather(-1, actions[:, None]).squeeze(-1)
-        return chosen, -(logprobs.exp() * logprobs).sum(-1) if with_entropy else 0.0
-
 
 class GaussianPolicy(StochasticPolicy):
-    """Independent normal components, whose learned deviations are the same in every state."""
+    """Outputs the means of independent normal components, whose learned deviations are the same in every state."""
 
-    def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool) -> None:
-        super().__init__(spaces, hidden_sizes, normalize)
+    def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool, seed: int = 0) -> None:
+        super().__init__(spaces, hidden_sizes, normalize, seed)
         self.log_std = nn.Parameter(torch.zeros(spaces.action_size))
 
+    def distribution(self, observations: Tensor) -> Distribution:
+        return Independent(Normal(self(observations), self.log_std.exp(), validate_args=False), 1)
+
+    @torch.no_grad()
     def choose(self, features: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         means = self.predict(features)
         if rng is None:
             return means
-        return means + np.exp(self.log_std.detach().numpy()) * rng.standard_normal(means.shape, dtype=np.float32)
-
-    def score(self, observations: Tensor, actions: Tensor, with_entropy: bool = True) -> tuple[Tensor, Tensor | float]:
-        normal = Normal(self(observations), self.log_std.exp(), validate_args=False)
-        return normal.log_prob(actions).sum(-1), normal.entropy().sum(-1) if with_entropy else 0.0
+        return means + self.log_std.exp().numpy() * rng.standard_normal(means.shape, dtype=np.float32)
 
 
 def initial_policy(spaces: Spaces, config: NeuralConfig, rng: np.random.Generator) -> StochasticPolicy:

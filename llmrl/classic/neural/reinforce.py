@@ -41,5 +41,6 @@ def reinforce_loss(policy: StochasticPolicy, batch: Transitions, advantages: Ten
     if config.discount_gradient:
         time = torch.arange(len(advantages)) - batch.episode_starts().repeat_interleave(lengths)
         advantages = advantages * config.gamma**time
-    logprobs, entropy = policy.score(batch.observations, batch.actions)
+    distribution = policy.distribution(batch.observations)
+    logprobs, entropy = distribution.log_prob(batch.actions), distribution.entropy()
     return -(logprobs * advantages + config.entropy_coef * entropy).sum() / len(lengths)

@@ -13,7 +13,7 @@ from llmrl.classic.environments import EnvLike, make_env
 from llmrl.classic.result import History
 from llmrl.classic.spaces import Spaces
 
-Choose = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+type Choose = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 
 class Transitions(NamedTuple):

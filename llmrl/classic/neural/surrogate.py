@@ -1,7 +1,6 @@
 """The policy update that PPO and GRPO share: several passes of the language-model trainers' loss over one batch."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -23,14 +22,15 @@ def improve_policy(
     rng: np.random.Generator,
 ) -> None:
     with torch.no_grad():
-        old_logprobs, _ = policy.score(batch.observations, batch.actions)
+        old_logprobs = policy.distribution(batch.observations).log_prob(batch.actions)
     columns = batch.observations, batch.actions, old_logprobs, advantages
     for observations, actions, old, advantage in minibatches(columns, config, rng):
-        logprobs, entropy = policy.score(observations, actions, with_entropy=config.entropy_coef > 0)
-        surrogate = clipped_surrogate(
-            logprobs, old, advantage, trust_region=config.trust_region, epsilon=config.epsilon
-        )
-        loss = surrogate.loss - config.entropy_coef * entropy if config.entropy_coef else surrogate.loss
+        distribution = policy.distribution(observations)
+        loss = clipped_surrogate(
+            distribution.log_prob(actions), old, advantage, trust_region=config.trust_region, epsilon=config.epsilon
+        ).loss
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * distribution.entropy()
         optimizer.descend(loss.mean())
 
 
@@ -38,9 +38,8 @@ def minibatches(
     columns: tuple[Tensor, ...], config: SurrogateConfig, rng: np.random.Generator
 ) -> Iterator[tuple[Tensor, ...]]:
     """Every row once in each epoch, in a new order."""
-    size, arrays = len(columns[0]), [column.numpy() for column in columns]
-    cuts = np.cumsum([0, *map(len, np.array_split(arrays[0], min(config.num_minibatches, size)))])
+    size = len(columns[0])
     for _ in range(config.epochs):
-        order = rng.permutation(size)
-        for start, stop in pairwise(cuts):
-            yield tuple(torch.from_numpy(array.take(order[start:stop], 0)) for array in arrays)
+        order = torch.from_numpy(rng.permutation(size))
+        for rows in order.tensor_split(min(config.num_minibatches, size)):
+            yield tuple(column.index_select(0, rows) for column in columns)

@@ -18,7 +18,7 @@ from llmrl.classic.tabular.episodes import Step, TabularRun
 from llmrl.classic.tabular.policy import PolicyLike, TabularResult, epsilon_greedy, policy_table
 from llmrl.errors import UsageError
 
-Cell = int | tuple[int, int]  # a state in V, or a state and an action in Q
+type Cell = int | tuple[int, int]  # a state in V, or a state and an action in Q
 
 
 def discounted_returns(rewards: ArrayLike, gamma: float, final_value: float = 0.0) -> np.ndarray:

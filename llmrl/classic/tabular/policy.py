@@ -23,8 +23,8 @@ class TabularPolicy:
         return int(row.argmax()) if rng is None else draw(row, rng)
 
 
-PolicyLike = TabularPolicy | ArrayLike | None
-TabularResult = Result[TabularPolicy, np.ndarray]
+type PolicyLike = TabularPolicy | ArrayLike | None
+type TabularResult = Result[TabularPolicy, np.ndarray]
 
 
 def policy_table(policy: PolicyLike, states: int, actions: int) -> np.ndarray:
