@@ -28,8 +28,9 @@ lazy from llmrl.classic.neural.dqn import dqn
 lazy from llmrl.classic.neural.grpo import grpo
 lazy from llmrl.classic.neural.ppo import ppo
 lazy from llmrl.classic.neural.reinforce import reinforce
-lazy from llmrl.classic.plots import plot_grid, plot_learning_curve
+lazy from llmrl.classic.plots import plot_grid, plot_learning_curve, plot_values
 lazy from llmrl.classic.result import History, Result
+lazy from llmrl.classic.states import state_parts
 lazy from llmrl.classic.storage import load_policy, save_policy
 lazy from llmrl.classic.tabular.monte_carlo import (
     discounted_returns,
@@ -85,6 +86,7 @@ __all__ = [
     "off_policy_prediction",
     "plot_grid",
     "plot_learning_curve",
+    "plot_values",
     "policy_evaluation",
     "policy_iteration",
     "ppo",
@@ -93,6 +95,7 @@ __all__ = [
     "reinforce",
     "sarsa",
     "save_policy",
+    "state_parts",
     "td_lambda",
     "td_zero",
     "value_iteration",

@@ -14,11 +14,19 @@ class Config(metaclass=Checked):
     advice: ClassVar[Mapping[str, str]] = {}
     command: ClassVar[str] = "llmrl classic ALGORITHM"
 
-    gamma: float = option(0.99, "Discount for each step.", at_least=0, at_most=1)
+
+@dataclass(frozen=True, kw_only=True)
+class TableConfig(Config):
+    gamma: float | None = option(
+        None,
+        "Discount for each step. By default 1 on gridworld, on Blackjack and to predict on random-walk, else 0.99.",
+        at_least=0,
+        at_most=1,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanningConfig(Config):
+class PlanningConfig(TableConfig):
     tolerance: float = option(
         1e-10, "Stop once a backup changes no value by more than this share of the largest value.", above=0
     )
@@ -35,7 +43,7 @@ class PolicyIterationConfig(PlanningConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TabularConfig(Config):
+class TabularConfig(TableConfig):
     episodes: int = option(10_000, "Episodes to learn from.", at_least=1)
 
 
@@ -106,6 +114,7 @@ class TDControlConfig(TDConfig, ExplorationConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralConfig(Config):
+    gamma: float = option(0.99, "Discount for each step.", at_least=0, at_most=1)
     total_steps: int = option(
         200_000,
         "Environment steps to learn from. The last batch is finished, so a run may take a few more.",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
@@ -46,8 +47,23 @@ def _status(history: History, config: Config) -> tuple[int, int | None, str]:
         unit, completed, total = "episode", len(history.returns), config.episodes
     else:
         return 0, None, f"iteration {len(history.residuals):,}, Bellman error {history.residuals[-1]:.2g}"
-    recent = np.mean(history.returns[-_RECENT_EPISODES:])
-    return completed, total, f"{unit} {completed:,}/{total:,}, return {recent:.4g}"
+    if curve := history.value_curve():
+        name, values = curve
+        metrics = {name: values[-1]}
+    else:
+        metrics = {"return": fmean(history.returns[-_RECENT_EPISODES:]), **history.latest_metrics()}
+    return completed, total, f"{unit} {completed:,}/{total:,}, {_listed(metrics)}"
+
+
+def _listed(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in metrics.items())
+
+
+def describe_learning(history: History) -> str | None:
+    """The figures that the progress line ended on, since a short run shows no such line."""
+    if history.value_errors:
+        return f"root-mean-square error of the values: {history.value_errors[-1]:.3g}"
+    return f"last update: {_listed(history.latest_metrics())}" if history.updates else None
 
 
 def describe_start_value(result: Result, env: gym.Env, seed: int) -> str:
@@ -55,8 +71,7 @@ def describe_start_value(result: Result, env: gym.Env, seed: int) -> str:
     if result.history.residuals:
         return f"start value: {make_mdp(env).start @ result.values:.6f}"
     env.reset(seed=seed)
-    value = result.values if callable(result.values) else lambda start: result.values[result.policy.spaces.state(start)]
-    return f"estimated start value: {np.mean([value(env.reset()[0]) for _ in range(_SAMPLED_STARTS)]):.4g}"
+    return f"estimated start value: {fmean(result.value_of(env.reset()[0]) for _ in range(_SAMPLED_STARTS)):.4g}"
 
 
 def describe_returns(returns: np.ndarray) -> str:

@@ -18,7 +18,7 @@ def gridworld(size: int = 4) -> MDP:
     next_states = (cells[:, None] + GRID_MOVES).clip(0, size - 1).reshape(-1, 2) @ [size, 1]
     transitions = sparse.eye_array(states, format="csr")[next_states]
     mdp = MDP.from_arrays(transitions, np.full((states, len(GRID_MOVES)), -1.0), terminal=[0, states - 1])
-    return replace(mdp, grid_shape=(size, size))
+    return replace(mdp, grid_shape=(size, size), undiscounted=True)
 
 
 def random_walk(size: int = 5) -> MDP:
@@ -27,7 +27,8 @@ def random_walk(size: int = 5) -> MDP:
     transitions = np.stack([np.eye(states, k=-1), np.eye(states, k=1)], axis=1)
     rewards = np.zeros((states, 2))
     rewards[size, 1] = 1
-    return MDP.from_arrays(transitions, rewards, terminal=[0, states - 1], start=np.eye(states)[states // 2])
+    mdp = MDP.from_arrays(transitions, rewards, terminal=[0, states - 1], start=np.eye(states)[states // 2])
+    return replace(mdp, undiscounted=True)
 
 
 EXAMPLES: dict[str, Callable[..., MDP]] = {"gridworld": gridworld, "random-walk": random_walk}

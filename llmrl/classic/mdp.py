@@ -26,6 +26,7 @@ class MDP:
     terminated: np.ndarray  # [outcomes], bool
     start: np.ndarray  # [states]: the distribution of the first state
     grid_shape: tuple[int, int] | None = None  # set for a grid world whose actions are up, right, down, left
+    undiscounted: bool = False  # tabular methods then default to gamma 1; see `gamma_for`
 
     def __post_init__(self) -> None:
         totals = self.expectation(1.0)

@@ -62,4 +62,6 @@ def _from_format_1(arrays: dict[str, Tensor], policy: NeuralPolicy) -> dict[str,
     for (name, layer), block in zip(layers.items(), blocks):
         rows = block.view(-1, layer.out_features)
         state[f"{name}.weight"], state[f"{name}.bias"] = rows[:-1].T, rows[-1]
+    if isinstance(policy, GaussianPolicy):  # its outputs were the actions themselves
+        state |= {"centre": torch.zeros_like(policy.centre), "scale": torch.ones_like(policy.scale)}
     return state

@@ -15,7 +15,8 @@ from llmrl import classic
 from llmrl.classic import config as configs
 from llmrl.errors import UsageError
 from llmrl.progress import expendable_output
-lazy from llmrl.classic.console import describe_returns, describe_start_value, progress_bar
+lazy from llmrl.classic.console import describe_learning, describe_returns, describe_start_value, progress_bar
+lazy from llmrl.classic.environments import gamma_for
 lazy from llmrl.classic.run_folder import prepare_folder, write_run
 
 
@@ -101,6 +102,8 @@ def _train(name: str, argv: list[str]) -> None:
     if not args.overwrite and folder.is_dir() and any(folder.iterdir()):
         raise UsageError(f"{folder} is not empty; choose another --output_dir or pass --overwrite")
     env = _make_env(args)
+    if isinstance(config, configs.TableConfig):
+        args.gamma = gamma_for(env, config, predicts=algorithm.predicts)  # so that the run's folder records it
     function = getattr(classic, name.replace("-", "_"))
     options: dict[str, Any] = {"seed": args.seed} if "seed" in inspect.signature(function).parameters else {}
     if args.get("policy") is not None:
@@ -108,7 +111,7 @@ def _train(name: str, argv: list[str]) -> None:
     prepare_folder(folder)
     title, started = f"{name} on {args.env}", time.perf_counter()
     with progress_bar(title, config) as progress:
-        result = function(env, config, progress=progress, **options)
+        result = function(lambda: _make_env(args), config, progress=progress, **options)
     print(f"{title} took {time.perf_counter() - started:.1f} s")
 
     write_run(folder, result, env, title)
@@ -116,6 +119,8 @@ def _train(name: str, argv: list[str]) -> None:
     args.pop("output_dir"), args.pop("overwrite")
     (folder / _SETTINGS_FILE).write_text(parser.dump(args))
     print(f"saved to {folder}")
+    if learning := describe_learning(result.history):
+        print(learning)
     if result.values is not None:
         print(describe_start_value(result, env, args.seed))
     print(

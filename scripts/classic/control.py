@@ -44,9 +44,9 @@ EXPERIMENTS = {
 }
 
 
-def train(name, folder):
+def train(name, seeds, folder):
     learn, config, env, _ = EXPERIMENTS[name]
-    for seed in SEEDS:
+    for seed in seeds:
         if not (path := folder / f"{name}-{seed}.json").exists():
             result = learn(env, config, seed)
             score = classic.evaluate(result.policy, env, seed=EVALUATION_SEED).mean()
@@ -86,6 +86,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["train", "report"])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of {', '.join(EXPERIMENTS)}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="the seeds to train, by default 0 to 4")
     parser.add_argument("--folder", type=Path, default=Path("runs/classic-control"))
     parser.add_argument("--image", type=Path, default=Path("docs/images/classic_control.png"))
     args = parser.parse_args()
@@ -94,6 +95,6 @@ if __name__ == "__main__":
     if args.action == "train":
         args.folder.mkdir(parents=True, exist_ok=True)
         for name in args.names or EXPERIMENTS:
-            train(name, args.folder)
+            train(name, args.seeds, args.folder)
     else:
         report(args.folder, args.image)

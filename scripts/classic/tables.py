@@ -37,7 +37,7 @@ def scale():
     for name, mdp in {"random": random_mdp(100_000, 4, 3), "gridworld": classic.gridworld(317)}.items():
         for plan in PLANNERS:
             started = time.perf_counter()
-            plan(mdp)
+            plan(mdp, PLANNERS[plan](gamma=0.99))
             print(f"{name}, {mdp.num_states:,} states, {plan.__name__}: {time.perf_counter() - started:.1f} s")
     print(f"peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 

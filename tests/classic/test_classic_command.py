@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import fields
@@ -5,7 +6,7 @@ from dataclasses import fields
 import pytest
 
 from llmrl import classic
-from llmrl.classic.plots import grid_of
+from llmrl.classic.states import grid_of
 from llmrl.cli import main
 from llmrl.cli.classic import ALGORITHMS, _training_parser
 
@@ -46,12 +47,31 @@ def test_planning_then_evaluating_that_policy(run, tmp_path):
     assert "start value: 0.542026" in run(f"policy-evaluation --env FrozenLake-v1 --policy {folder}")
 
 
+def test_gridworld_is_undiscounted_and_the_run_says_so(run, tmp_path):
+    run("policy-evaluation --env gridworld --output_dir out")
+    header, _, second = (tmp_path / "out/values.csv").read_text().splitlines()[:3]
+    assert header == "state,row,column,value"
+    assert [float(cell) for cell in second.split(",")] == pytest.approx([1, 0, 1, -14])
+    assert "gamma: 1.0" in (tmp_path / "out/config.yaml").read_text()
+
+
+def test_a_closed_pipe_loses_only_the_text(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w", buffering=1) as closed:
+        monkeypatch.setattr(sys, "stdout", closed)
+        assert main(["classic", "value-iteration", "--env", "gridworld", "--output_dir", str(tmp_path)]) == 0
+    assert (tmp_path / "config.yaml").exists()
+
+
 def test_a_run_can_be_repeated_but_is_not_replaced_unasked(run, tmp_path):
     run("sarsa --env gridworld --env_kwargs.size 3 --episodes 30 --seed 3 --output_dir a --overwrite")
     run("sarsa --config a/config.yaml --output_dir b")
     assert (tmp_path / "a/values.csv").read_text() == (tmp_path / "b/values.csv").read_text()
     assert "--overwrite" in run("sarsa --config a/config.yaml --output_dir b", status=2)[0]
-    run("grpo --env CartPole-v1 --total_steps 1 --eval_episodes 1 --output_dir b --overwrite")
+    said = run("grpo --env CartPole-v1 --total_steps 1 --eval_episodes 1 --output_dir b --overwrite")
+    assert any(line.startswith("last update: kl ") for line in said)
+    assert (tmp_path / "b/updates.csv").read_text().startswith("step,kl,clip_fraction,entropy\n")
     assert not (tmp_path / "b/grid.png").exists()
 
 

@@ -85,10 +85,25 @@ def test_a_time_limit_can_be_longer_than_the_default():
     assert classic.td_zero(env, classic.TDConfig(episodes=1), policy=[0] * 48).history.steps == [1200]
 
 
-@pytest.mark.parametrize("learn", [classic.q_learning, classic.reinforce])
+@pytest.mark.parametrize("learn", [classic.q_learning, classic.reinforce, classic.dqn])
 def test_rewards_that_are_not_finite(learn):
     with pytest.raises(RunError, match="sum to nan"):
         learn(gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), lambda reward: float("nan")))
+
+
+@pytest.mark.parametrize(
+    ("learn", "name", "observation", "message"),
+    [
+        (classic.q_learning, "FrozenLake-v1", -1, "not one of the space's 16 states"),
+        (classic.td_zero, "FrozenLake-v1", math.inf, "not one of the space's 16 states"),
+        (classic.sarsa, "Blackjack-v1", (40, 1, 0), "not one of the space's 32 x 11 x 2 states"),
+        (classic.ppo, "FrozenLake-v1", 16, "not one of the space's 16 states"),
+        (classic.ppo, "CartPole-v1", [0.0], "has 1 numbers, but its space has 4"),
+    ],
+)
+def test_observations_outside_their_space(learn, name, observation, message):
+    with pytest.raises(RunError, match=message):
+        learn(gym.wrappers.TransformObservation(gym.make(name), lambda _: observation, None))
 
 
 def test_saved_policies_are_guarded(tmp_path):

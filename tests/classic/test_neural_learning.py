@@ -61,6 +61,41 @@ def test_continuous_actions(name):
     assert [policy.act([shown])[0] for shown in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.2)
 
 
+class Dial(gym.Env):
+    """One step, in which the best action is `best`. Missing it by `unit` costs 1."""
+
+    observation_space = gym.spaces.Discrete(1)
+
+    def __init__(self, space, best, unit):
+        self.action_space, self.best, self.unit = space, np.array(best), np.array(unit)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        assert action.dtype == self.action_space.dtype
+        assert ((self.action_space.low <= action) & (action <= self.action_space.high)).all()
+        return 0, -float((((action - self.best) / self.unit) ** 2).sum()), True, False, {}
+
+
+LARGEST = float(np.finfo(np.float32).max)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high", "dtype", "best", "unit"),
+    [
+        *((name, [100], [200], np.float32, [120], [25]) for name in ("ppo", "grpo", "baseline", "gae")),
+        ("ppo", [-0.003, -9000, 7], [0.001, -1000, 7], np.float32, [0, -6000, 7], [0.001, 2000, 1]),
+        ("ppo", [100, -np.inf, -LARGEST], [np.inf, -50, LARGEST], np.float32, [102, -52, 1], [1, 1, 1]),
+        ("ppo", [1e9 + 0.1], [1e9 + 0.5], np.float64, [1e9 + 0.4], [0.1]),
+    ],
+)
+def test_actions_are_learned_within_any_bounds(name, low, high, dtype, best, unit, tmp_path):
+    env = Dial(gym.spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype), best, unit)
+    classic.save_policy(train(name, env, 1500, learning_rate=0.02).policy, tmp_path)
+    np.testing.assert_allclose((classic.load_policy(tmp_path).act(0) - env.best) / env.unit, 0, atol=0.35)
+
+
 @pytest.mark.parametrize("name", ["baseline", "one_step", "n_step", "gae", "ppo", "dqn"])
 def test_a_time_limit_bootstraps(name, endless_reward):
     fast = {"learning_rate" if name == "dqn" else "value_learning_rate": 0.1}
@@ -108,10 +143,14 @@ def test_observation_statistics_are_saved_and_frozen(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), classic.load_policy(tmp_path).state_dict(), atol=0, rtol=0)
 
 
-def test_observations_that_are_not_finite_stop_the_run():
-    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda observation: observation * np.nan, None)
-    with pytest.raises(RunError, match="not finite"):
-        train("gae", env, 100)
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("name", ["ppo", "grpo", "dqn"])
+def test_observations_that_are_not_finite_stop_the_run(name, value):
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda each: [*each[1:], value], None)
+    with pytest.raises(RunError, match=r"observation .* is not finite"):
+        train(name, env, 1)
+    with pytest.raises(RunError, match=r"observation .* is not finite"):
+        classic.evaluate(train(name, "CartPole-v1", 1).policy, env)
 
 
 def test_dqn_refuses_continuous_actions():

@@ -112,7 +112,7 @@ def test_categorical_samples_follow_their_scores():
 
 
 def test_gaussian_samples_follow_their_scores_and_only_the_environment_sees_them_clipped():
-    policy, normal = GaussianPolicy(Spaces([1], False, 2, [[-1, -1], [1, 1]]), [], False), stats.norm([3, 0], [0.5, 2])
+    policy, normal = GaussianPolicy(Spaces([1], False, 2, [[-2, -2], [2, 2]]), [], False), stats.norm([3, 0], [0.5, 2])
     policy.layers[-1].bias.data[:] = torch.tensor([3, 0])
     policy.log_std.data += torch.tensor([0.5, 2]).log()
     actions = policy.choose(np.zeros((20_000, 1), np.float32), np.random.default_rng(0))
@@ -121,7 +121,7 @@ def test_gaussian_samples_follow_their_scores_and_only_the_environment_sees_them
     logprobs, entropy = distribution.log_prob(torch.from_numpy(actions[:5])), distribution.entropy()
     assert logprobs.tolist() == pytest.approx(normal.logpdf(actions[:5]).sum(-1), rel=1e-5)
     assert entropy[0].item() == pytest.approx(normal.entropy().sum())
-    assert policy.act([0.0]).tolist() == [1, 0]
+    assert policy.act([0.0]).tolist() == [2, 0]
 
 
 @pytest.mark.parametrize(("anneal", "expected"), [(True, 0.005), (False, 0.02)])

@@ -55,6 +55,24 @@ def test_gridworld_under_the_random_policy():
     assert result.action_values[[11, 7], down] == pytest.approx([-1, -15])
 
 
+@pytest.mark.parametrize("make", [str, lambda name: classic.gridworld(), make_env, lambda name: classic.gridworld])
+def test_the_defaults_give_the_books_gridworld(make):
+    env = make("gridworld")
+    assert classic.policy_evaluation(env).values[:4] == pytest.approx([0, -14, -20, -22])
+    assert classic.policy_evaluation(env, PlanningConfig(tolerance=1e-12)).values[1] == pytest.approx(-14)
+    assert classic.policy_evaluation(env, PlanningConfig(gamma=0.99)).values[1] == pytest.approx(-11.9, abs=0.05)
+    for plan in classic.value_iteration, classic.policy_iteration:
+        assert plan(env).values[:4].tolist() == [0, -1, -2, -3]
+
+
+def test_other_tasks_default_to_their_own_discount():
+    assert classic.policy_evaluation("random-walk").values[1:6] == pytest.approx(np.arange(1, 6) / 6)
+    assert classic.value_iteration("random-walk").values[4] == pytest.approx(0.99)
+    assert classic.value_iteration("FrozenLake-v1").values[0] == pytest.approx(0.542026, abs=1e-6)
+    default, one = (classic.td_zero("Blackjack-v1", classic.TDConfig(episodes=200, gamma=each)) for each in (None, 1))
+    assert default.values.tolist() == one.values.tolist()
+
+
 def test_a_sparse_mdp_of_100_000_states():
     states, rng = 100_000, np.random.default_rng(0)
     tracemalloc.start()

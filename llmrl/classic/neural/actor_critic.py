@@ -25,7 +25,8 @@ def actor_critic(
         distribution = agent.policy.distribution(batch.observations)
         logprobs, entropy = distribution.log_prob(batch.actions), distribution.entropy()
         agent.policy_optimizer.descend(-(logprobs * advantages + config.entropy_coef * entropy).mean())
-        agent.fit_critic(batch.observations, targets)
+        value_loss = agent.fit_critic(batch.observations, targets)
+        history.add_update(entropy=entropy.mean().item(), value_loss=value_loss)
         agent.observe(batch.observations)
     return Result(agent.policy, agent.critic.value, history)
 

@@ -21,11 +21,13 @@ class Agent:
         self.policy_optimizer.anneal(history)
         self._critic_optimizer.anneal(history)
 
-    def fit_critic(self, observations: Tensor, targets: Tensor) -> None:
-        """One gradient step on the squared error."""
+    def fit_critic(self, observations: Tensor, targets: Tensor) -> float:
+        """One gradient step on half the squared error. Returns that loss."""
         values = self.critic(observations)
         errors, _ = value_loss(values, values.detach(), targets)
-        self._critic_optimizer.descend(errors.mean())
+        loss = errors.mean()
+        self._critic_optimizer.descend(loss)
+        return loss.item()
 
     def observe(self, observations: Tensor) -> None:
         self.policy.observe(observations)

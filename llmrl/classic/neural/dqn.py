@@ -1,6 +1,7 @@
 """Deep Q-learning with experience replay and a target network (Mnih et al. 2015)."""
 
 from copy import deepcopy
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -39,13 +40,17 @@ def dqn(
         online.observe(fresh.observations)
         if history.total_steps < config.learning_starts:
             continue
+        losses = []
         for _ in range(config.gradient_steps):
             if updates % config.target_update_interval == 0:
                 target.load_state_dict(online.state_dict())
             batch = replay.sample(config.batch_size, rng)
             values = online(batch.observations).gather(-1, batch.actions[:, None]).squeeze(-1)
-            optimizer.descend(F.mse_loss(values, q_targets(online, target, batch, config)))
+            loss = F.mse_loss(values, q_targets(online, target, batch, config))
+            optimizer.descend(loss)
+            losses.append(loss.item())
             updates += 1
+        history.add_update(value_loss=fmean(losses))
     return Result(online, online.value, history)
 
 

@@ -26,9 +26,8 @@ def grpo(
         optimizer.anneal(history)
         batch = collector.episodes(policy.choose, config.group_size)
         advantages = group_advantages(batch, config)
-        # When every group ties there is nothing to learn, and Adam's momentum would still move the weights.
-        if advantages.any() or config.entropy_coef:
-            improve_policy(policy, optimizer, batch, advantages, config, rng)
+        history.add_update(**improve_policy(policy, optimizer, batch, advantages, config, rng))
+        if advantages.any():  # new statistics change the policy too, and tied groups give no reason to
             policy.observe(batch.observations)
     return Result(policy, None, history)
 

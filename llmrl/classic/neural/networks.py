@@ -121,21 +121,35 @@ class CategoricalPolicy(StochasticPolicy):
 
 
 class GaussianPolicy(StochasticPolicy):
-    """Outputs the means of independent normal components, whose learned deviations are the same in every state."""
+    """Outputs the means of independent normal components, whose learned deviations are the same in every state.
+
+    For Box(100, 200) it starts with mean 150 and deviation 25, which covers the box and is seldom clipped. The layers
+    work in those units, so the size and place of the box make no difference to learning.
+    """
 
     def __init__(self, spaces: Spaces, hidden_sizes: Sequence[int], normalize: bool, seed: int = 0) -> None:
         super().__init__(spaces, hidden_sizes, normalize, seed)
         self.log_std = nn.Parameter(torch.zeros(spaces.action_size))
+        low, high = torch.tensor(spaces.action_bounds, dtype=torch.float64).view(2, -1)
+        # Some environments write "no bound" as the largest float. Without two bounds, start as near 0 as allowed.
+        bounded = (low < high) & (high - low < 1e30)
+        self.centre: Tensor = nn.Buffer(torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high)))
+        self.scale: Tensor = nn.Buffer(torch.where(bounded, (high - low) / 4, 1.0))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.centre + self.scale * super().forward(observations)
+
+    def std(self) -> Tensor:
+        return self.scale * self.log_std.exp()
 
     def distribution(self, observations: Tensor) -> Distribution:
-        return Independent(Normal(self(observations), self.log_std.exp(), validate_args=False), 1)
+        return Independent(Normal(self(observations), self.std(), validate_args=False), 1)
 
-    @torch.no_grad()
     def choose(self, features: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         means = self.predict(features)
         if rng is None:
             return means
-        return means + self.log_std.exp().numpy() * rng.standard_normal(means.shape, dtype=np.float32)
+        return means + self.std().detach().numpy() * rng.standard_normal(means.shape, dtype=np.float32)
 
 
 def initial_policy(spaces: Spaces, config: NeuralConfig, rng: np.random.Generator) -> StochasticPolicy:

@@ -1,5 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017): actor-critic that reuses each rollout within a trust region."""
 
+from statistics import fmean
+
 import numpy as np
 
 from llmrl.advantages import whiten
@@ -24,8 +26,8 @@ def ppo(
         agent.anneal(history)
         batch = collector.steps(agent.policy.choose, config.rollout_steps)
         advantages, targets = gae_estimates(agent.critic, batch, config.gamma, config.lam)
-        improve_policy(agent.policy, agent.policy_optimizer, batch, whiten(advantages), config, rng)
-        for minibatch in minibatches((batch.observations, targets), config, rng):
-            agent.fit_critic(*minibatch)
+        metrics = improve_policy(agent.policy, agent.policy_optimizer, batch, whiten(advantages), config, rng)
+        losses = [agent.fit_critic(*minibatch) for minibatch in minibatches((batch.observations, targets), config, rng)]
+        history.add_update(**metrics, value_loss=fmean(losses))
         agent.observe(batch.observations)
     return Result(agent.policy, agent.critic.value, history)

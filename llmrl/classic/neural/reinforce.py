@@ -25,12 +25,14 @@ def reinforce(
     while history.total_steps < config.total_steps:
         agent.anneal(history)
         batch = collector.episodes(agent.policy.choose)
+        metrics = {"entropy": agent.policy.distribution(batch.observations).entropy().mean().item()}
         if config.baseline:
             advantages, returns = gae_estimates(agent.critic, batch, config.gamma, lam=1.0)
-            agent.fit_critic(batch.observations, returns)
+            metrics["value_loss"] = agent.fit_critic(batch.observations, returns)
         else:
             advantages = returns_to_go(batch.rewards, batch.ends, config.gamma)
         agent.policy_optimizer.descend(reinforce_loss(agent.policy, batch, advantages, config))
+        history.add_update(**metrics)
         agent.observe(batch.observations)
     return Result(agent.policy, agent.critic.value if config.baseline else None, history)
 

@@ -1,7 +1,7 @@
 """Experience for the neural methods, from copies of an environment that share each forward pass."""
 
+import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmrl.classic.environments import EnvLike, make_env
+from llmrl.classic.copies import make_copies
+from llmrl.classic.environments import EnvLike
 from llmrl.classic.result import History
 from llmrl.classic.spaces import Spaces
 
@@ -60,9 +61,8 @@ class Collector:
     """Steps and resets each copy itself. gymnasium's vector environments spend a step on each reset instead."""
 
     def __init__(self, env: EnvLike, copies: int, rng: np.random.Generator, history: History) -> None:
-        env = make_env(env)
-        self.spaces = Spaces.of(env)
-        self._envs = [env, *(deepcopy(env) for _ in range(copies - 1))]
+        self._envs = make_copies(env, copies)
+        self.spaces = Spaces.of(self._envs[0])
         self._rng, self._history = rng, history
         self._observations = np.zeros((copies, self.spaces.observation_size), dtype=np.float32)
         self._returns = [0.0] * copies
@@ -95,7 +95,7 @@ class Collector:
         self._observations[index] = features
         self._returns[index] += reward
         self._history.total_steps += 1
-        if ended:
+        if ended or not math.isfinite(reward):  # add_episode refuses that reward, before anything learns from it
             self._history.add_episode(self._returns[index], terminated)
         return ended
 

@@ -1,6 +1,7 @@
 """The policy update that PPO and GRPO share: several passes of the language-model trainers' loss over one batch."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from llmrl.classic.config import SurrogateConfig
 from llmrl.classic.neural.networks import StochasticPolicy
 from llmrl.classic.neural.optimizer import Optimizer
 from llmrl.classic.neural.rollout import Transitions
-from llmrl.losses import clipped_surrogate
+from llmrl.losses import clipped_surrogate, k3
 
 
 def improve_policy(
@@ -20,18 +21,31 @@ def improve_policy(
     advantages: Tensor,
     config: SurrogateConfig,
     rng: np.random.Generator,
-) -> None:
+) -> dict[str, float]:
+    """Returns how far the policy moved, measured on the whole batch."""
+    surrogate = partial(clipped_surrogate, trust_region=config.trust_region, epsilon=config.epsilon)
     with torch.no_grad():
-        old_logprobs = policy.distribution(batch.observations).log_prob(batch.actions)
-    columns = batch.observations, batch.actions, old_logprobs, advantages
-    for observations, actions, old, advantage in minibatches(columns, config, rng):
-        distribution = policy.distribution(observations)
-        loss = clipped_surrogate(
-            distribution.log_prob(actions), old, advantage, trust_region=config.trust_region, epsilon=config.epsilon
-        ).loss
-        if config.entropy_coef:
-            loss = loss - config.entropy_coef * distribution.entropy()
-        optimizer.descend(loss.mean())
+        before = policy.distribution(batch.observations)
+        old_logprobs, entropy = before.log_prob(batch.actions), before.entropy()
+
+    # When all advantages are 0 there is nothing to learn, and Adam's momentum would still move the weights.
+    if advantages.any() or config.entropy_coef:
+        columns = batch.observations, batch.actions, old_logprobs, advantages
+        for observations, actions, old, advantage in minibatches(columns, config, rng):
+            distribution = policy.distribution(observations)
+            loss = surrogate(distribution.log_prob(actions), old, advantage).loss
+            if config.entropy_coef:
+                loss = loss - config.entropy_coef * distribution.entropy()
+            optimizer.descend(loss.mean())
+
+    with torch.no_grad():
+        logprobs = policy.distribution(batch.observations).log_prob(batch.actions)
+    final = surrogate(logprobs, old_logprobs, advantages)
+    return {
+        "kl": k3(old_logprobs, logprobs).mean().item(),
+        "clip_fraction": (final.clipped_low | final.clipped_high).float().mean().item(),
+        "entropy": entropy.mean().item(),
+    }
 
 
 def minibatches(

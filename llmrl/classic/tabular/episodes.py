@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from llmrl.classic.config import TabularConfig
-from llmrl.classic.environments import EnvLike, make_env
+from llmrl.classic.environments import EnvLike, gamma_for, make_env
 from llmrl.classic.mdp import draw
 from llmrl.classic.result import History, Progress, Result
 from llmrl.classic.spaces import Spaces
@@ -48,23 +48,26 @@ def play(
 class TabularRun:
     """A seeded environment with finitely many states and actions, and the record of its episodes."""
 
+    predicts = False
+
     def __init__(self, env: EnvLike, config: TabularConfig, seed: int, progress: Progress | None) -> None:
-        self._env, self._config = make_env(env), config
-        self._spaces = Spaces.of(self._env)
-        if not (self._spaces.discrete_observations and self._spaces.discrete_actions):
-            kind = "actions" if self._spaces.discrete_observations else "observations"
+        self.env, self.config = make_env(env), config
+        self.spaces = Spaces.of(self.env)
+        if not (self.spaces.discrete_observations and self.spaces.discrete_actions):
+            kind = "actions" if self.spaces.discrete_observations else "observations"
             raise UsageError(f"tabular methods need discrete {kind}, and these are continuous; use a neural method")
-        self.states, self.actions = self._spaces.observation_size, self._spaces.action_size
+        self.states, self.actions = self.spaces.observation_size, self.spaces.action_size
+        self.gamma = gamma_for(self.env, config, predicts=self.predicts)
         self.rng, self.history = np.random.default_rng(seed), History(progress)
-        self._env.reset(seed=int(self.rng.integers(2**63)))
+        self.env.reset(seed=int(self.rng.integers(2**63)))
 
     @property
     def done(self) -> float:
         """The share of the run's episodes that have finished."""
-        return len(self.history.returns) / self._config.episodes
+        return len(self.history.returns) / self.config.episodes
 
     def episode(self, choose: Callable[[int], int]) -> Iterator[Step]:
-        return play(self._env, choose, self.history, self._spaces.state)
+        return play(self.env, choose, self.history, self.spaces.state)
 
     def follow(self, policy: np.ndarray) -> Iterator[Step]:
         return self.episode(lambda state: draw(policy[state], self.rng))
@@ -72,17 +75,13 @@ class TabularRun:
     def explore(self, action_values: np.ndarray, epsilon: float, state: int) -> int:
         return draw(epsilon_greedy(action_values[state], epsilon), self.rng)
 
-    def prediction(self, policy: np.ndarray, values: np.ndarray) -> TabularResult:
-        self._check_convergence(values)
-        return Result(TabularPolicy(policy, self._spaces), values, self.history)
-
     def control(self, action_values: np.ndarray) -> TabularResult:
-        self._check_convergence(action_values)
-        policy = TabularPolicy(epsilon_greedy(action_values, 0), self._spaces)
+        self.check_convergence(action_values)
+        policy = TabularPolicy(epsilon_greedy(action_values, 0), self.spaces)
         return Result(policy, action_values.max(-1), self.history, action_values)
 
-    def _check_convergence(self, values: np.ndarray) -> None:
+    def check_convergence(self, values: np.ndarray) -> None:
         if not np.isfinite(values).all():
             raise RunError("the values overflowed: lower step_size, or use weighted importance sampling")
-        if self._config.gamma == 1 and not self.history.terminations and values.any():
+        if self.gamma == 1 and not self.history.terminations and values.any():
             raise RunError("no episode terminated, so the values cannot converge at gamma 1: use a gamma below 1")

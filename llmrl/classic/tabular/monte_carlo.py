@@ -16,6 +16,7 @@ from llmrl.classic.environments import EnvLike
 from llmrl.classic.result import Progress
 from llmrl.classic.tabular.episodes import Step, TabularRun
 from llmrl.classic.tabular.policy import PolicyLike, TabularResult, epsilon_greedy, policy_table
+from llmrl.classic.tabular.prediction import PredictionRun
 from llmrl.errors import UsageError
 
 type Cell = int | tuple[int, int]  # a state in V, or a state and an action in Q
@@ -36,14 +37,13 @@ def monte_carlo_prediction(
     progress: Progress | None = None,
 ) -> TabularResult:
     """V(s) is the mean return after visits to s."""
-    run = TabularRun(env, config, seed, progress)
-    table = policy_table(policy, run.states, run.actions)
-    values, visits = np.zeros(run.states), np.zeros(run.states)
-    for _ in range(config.episodes):
-        steps = list(run.follow(table))
-        returns = _returns(steps, values[steps[-1].next_state], config.gamma)
+    run = PredictionRun(env, config, seed, policy, progress)
+    values, visits = run.values, np.zeros(run.states)
+    for _ in run.episodes():
+        steps = list(run.follow(run.policy))
+        returns = _returns(steps, values[steps[-1].next_state], run.gamma)
         _average_in(values, visits, [step.state for step in steps], returns, config)
-    return run.prediction(table, values)
+    return run.result()
 
 
 def monte_carlo_control(
@@ -60,7 +60,7 @@ def monte_carlo_control(
         epsilon = config.epsilon_at(run.done)
         steps = list(run.episode(partial(run.explore, q, epsilon)))
         final = q[steps[-1].next_state]
-        returns = _returns(steps, epsilon_greedy(final, epsilon) @ final, config.gamma)
+        returns = _returns(steps, epsilon_greedy(final, epsilon) @ final, run.gamma)
         _average_in(q, visits, [(step.state, step.action) for step in steps], returns, config)
     return run.control(q)
 
@@ -78,21 +78,21 @@ def off_policy_prediction(
 
     Each visit's return is weighted by the product of policy / behaviour over the actions from there on.
     """
-    run = TabularRun(env, config, seed, progress)
-    target = policy_table(policy, run.states, run.actions)
+    run = PredictionRun(env, config, seed, policy, progress)
+    target = run.policy
     noisy = (1 - config.epsilon) * target + config.epsilon / run.actions
     acting = noisy if behaviour is None else policy_table(behaviour, run.states, run.actions)
     if len(uncovered := np.argwhere((target > 0) & (acting == 0))):
         state, action = uncovered[0]
         raise UsageError(f"the policy takes action {action} in state {state}, but the behaviour policy never does")
-    values, totals = np.zeros(run.states), np.zeros(run.states)
-    for _ in range(config.episodes):
+    values, totals = run.values, np.zeros(run.states)
+    for _ in run.episodes():
         steps, weight = list(run.follow(acting)), 1.0
-        returns = _returns(steps, values[steps[-1].next_state], config.gamma)
+        returns = _returns(steps, values[steps[-1].next_state], run.gamma)
         for (state, action, *_), observed in zip(reversed(steps), returns[::-1]):
             weight *= target[state, action] / acting[state, action]
             _weigh_in(values, totals, state, observed, weight, config)
-    return run.prediction(target, values)
+    return run.result()
 
 
 def off_policy_control(
@@ -106,7 +106,7 @@ def off_policy_control(
         # weight that no later episode outgrows.
         target, acting = epsilon_greedy(q, 0), epsilon_greedy(q, config.epsilon)
         steps, weight = list(run.follow(acting)), 1.0
-        returns = _returns(steps, q[steps[-1].next_state].max(), config.gamma)
+        returns = _returns(steps, q[steps[-1].next_state].max(), run.gamma)
         for (state, action, *_), observed in zip(reversed(steps), returns[::-1]):
             # Q(s, a) is conditioned on a, so a's own ratio only weighs on earlier steps.
             _weigh_in(q, totals, (state, action), observed, weight, config)

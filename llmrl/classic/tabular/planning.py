@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from llmrl.classic.config import Config, PlanningConfig, PolicyIterationConfig
-from llmrl.classic.environments import EnvLike, make_mdp
+from llmrl.classic.config import PlanningConfig, PolicyIterationConfig
+from llmrl.classic.environments import EnvLike, gamma_for, make_mdp
 from llmrl.classic.mdp import MDP
 from llmrl.classic.result import History, Progress, Result
 from llmrl.classic.spaces import Spaces
@@ -39,7 +39,7 @@ def greedy_policy(mdp: MDP, values: ArrayLike, gamma: float) -> np.ndarray:
 
 def exact_values(mdp: MDP, policy: PolicyLike, gamma: float) -> np.ndarray:
     """V of a policy, by solving (I - gamma P) V = r."""
-    Config(gamma=gamma)  # checks its range
+    PlanningConfig(gamma=gamma)  # checks its range
     if mdp.num_states > MAX_EXACT_STATES:
         raise UsageError(f"exact evaluation is for up to {MAX_EXACT_STATES} states, not {mdp.num_states}; use sweeps")
     table = _evaluable(mdp, policy, gamma)
@@ -58,12 +58,13 @@ def policy_evaluation(
 ) -> TabularResult:
     """V and Q of a policy, uniform by default, by repeating V <- r + gamma P V."""
     mdp, history = make_mdp(env), History(progress)
-    table = _evaluable(mdp, policy, config.gamma)
+    gamma = gamma_for(mdp, config, predicts=True)
+    table = _evaluable(mdp, policy, gamma)
     transitions, rewards = mdp.under(table)
     values = np.zeros(mdp.num_states)
-    while not _converged(values, backup := rewards + config.gamma * (transitions @ values), config, history):
+    while not _converged(values, backup := rewards + gamma * (transitions @ values), config, history):
         values = backup
-    return _result(mdp, table, backup, config, history)
+    return _result(mdp, table, backup, gamma, history)
 
 
 def policy_iteration(
@@ -71,16 +72,17 @@ def policy_iteration(
 ) -> TabularResult:
     """Evaluate the policy, make it greedy, repeat. At gamma 1 the first policy is one that terminates."""
     mdp, history = make_mdp(env), History(progress)
+    gamma = gamma_for(mdp, config, predicts=False)
     values, states = np.zeros(mdp.num_states), np.arange(mdp.num_states)
     everything = np.ones_like(mdp.can_terminate)
-    actions = terminating_actions(mdp, everything) if config.gamma == 1 else mdp.expected_rewards.argmax(-1)
+    actions = terminating_actions(mdp, everything) if gamma == 1 else mdp.expected_rewards.argmax(-1)
     while True:
-        values = _evaluate(mdp, actions, values, config)
-        q = action_values(mdp, values, config.gamma)
+        values = _evaluate(mdp, actions, values, gamma, config.evaluation_sweeps)
+        q = action_values(mdp, values, gamma)
         best = q.max(-1)
         if _converged(values, best, config, history):
-            return _optimal(mdp, best, config, history)
-        _check_divergence(mdp, q, config, history)
+            return _optimal(mdp, best, gamma, history)
+        _check_divergence(mdp, q, gamma, history)
         # Only a real gain changes an action: switching on a tie could trade the way out for an endless loop.
         gains = best - q[states, actions] > config.tolerance * np.abs(best).max() / 2
         actions[gains] = q[gains].argmax(-1)
@@ -91,15 +93,16 @@ def value_iteration(
 ) -> TabularResult:
     """Repeat V(s) <- max_a E[r + gamma V(s')]."""
     mdp, history = make_mdp(env), History(progress)
-    if config.gamma == 1:
+    gamma = gamma_for(mdp, config, predicts=False)
+    if gamma == 1:
         distances_to_end(mdp, np.ones_like(mdp.can_terminate))
     values = np.zeros(mdp.num_states)
     while True:
-        q = action_values(mdp, values, config.gamma)
+        q = action_values(mdp, values, gamma)
         best = q.max(-1)
         if _converged(values, best, config, history):
-            return _optimal(mdp, best, config, history)
-        _check_divergence(mdp, q, config, history)
+            return _optimal(mdp, best, gamma, history)
+        _check_divergence(mdp, q, gamma, history)
         values = best
 
 
@@ -110,12 +113,12 @@ def _evaluable(mdp: MDP, policy: PolicyLike, gamma: float) -> np.ndarray:
     return table
 
 
-def _evaluate(mdp: MDP, actions: np.ndarray, values: np.ndarray, config: PolicyIterationConfig) -> np.ndarray:
-    if config.evaluation_sweeps is None:
-        return exact_values(mdp, actions, config.gamma)
+def _evaluate(mdp: MDP, actions: np.ndarray, values: np.ndarray, gamma: float, sweeps: int | None) -> np.ndarray:
+    if sweeps is None:
+        return exact_values(mdp, actions, gamma)
     pairs = np.arange(mdp.num_states) * mdp.num_actions + actions
-    discounted, rewards = config.gamma * mdp.transitions[pairs], mdp.expected_rewards.ravel()[pairs]
-    for _ in range(config.evaluation_sweeps):
+    discounted, rewards = gamma * mdp.transitions[pairs], mdp.expected_rewards.ravel()[pairs]
+    for _ in range(sweeps):
         values = rewards + discounted @ values
     return values
 
@@ -133,20 +136,20 @@ def _converged(values: np.ndarray, backup: np.ndarray, config: PlanningConfig, h
     return False
 
 
-def _check_divergence(mdp: MDP, q: np.ndarray, config: PlanningConfig, history: History) -> None:
+def _check_divergence(mdp: MDP, q: np.ndarray, gamma: float, history: History) -> None:
     """Looks for an endlessly rewarding loop at iterations 1, 2, 4, ..., which at most doubles the work."""
     iteration = len(history.residuals)
-    if config.gamma == 1 and iteration.bit_count() == 1:
+    if gamma == 1 and iteration.bit_count() == 1:
         require_bounded_rewards(mdp, policy_table(q.argmax(-1), *q.shape), iteration)
 
 
-def _optimal(mdp: MDP, values: np.ndarray, config: PlanningConfig, history: History) -> TabularResult:
-    table = policy_table(greedy_policy(mdp, values, config.gamma), mdp.num_states, mdp.num_actions)
-    if config.gamma == 1 and np.abs(values[idle_states(mdp, table > 0)]).max(initial=0) > 1e-6 * np.abs(values).max():
+def _optimal(mdp: MDP, values: np.ndarray, gamma: float, history: History) -> TabularResult:
+    table = policy_table(greedy_policy(mdp, values, gamma), mdp.num_states, mdp.num_actions)
+    if gamma == 1 and np.abs(values[idle_states(mdp, table > 0)]).max(initial=0) > 1e-6 * np.abs(values).max():
         raise UsageError("at gamma 1 a loop without reward leaves the values undetermined; use a gamma below 1")
-    return _result(mdp, table, values, config, history)
+    return _result(mdp, table, values, gamma, history)
 
 
-def _result(mdp: MDP, table: np.ndarray, values: np.ndarray, config: Config, history: History) -> TabularResult:
+def _result(mdp: MDP, table: np.ndarray, values: np.ndarray, gamma: float, history: History) -> TabularResult:
     policy = TabularPolicy(table, Spaces([mdp.num_states], True, mdp.num_actions))
-    return Result(policy, values, history, action_values(mdp, values, config.gamma))
+    return Result(policy, values, history, action_values(mdp, values, gamma))

@@ -22,9 +22,9 @@ def sarsa(
         steps = run.episode(explore)
         step = next(steps)
         for following in steps:
-            _update(q, step, following.action, alpha, config.gamma)
+            _update(q, step, following.action, alpha, run.gamma)
             step = following
-        _update(q, step, explore(step.next_state), alpha, config.gamma)
+        _update(q, step, explore(step.next_state), alpha, run.gamma)
     return run.control(q)
 
 
@@ -37,7 +37,7 @@ def q_learning(
     for _ in range(config.episodes):
         alpha, explore = config.step_size_at(run.done), partial(run.explore, q, config.epsilon_at(run.done))
         for step in run.episode(explore):
-            _update(q, step, q[step.next_state].argmax(), alpha, config.gamma)
+            _update(q, step, q[step.next_state].argmax(), alpha, run.gamma)
     return run.control(q)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from llmrl.classic.config import NStepTDConfig, TDConfig, TDLambdaConfig
 from llmrl.classic.environments import EnvLike
 from llmrl.classic.result import Progress
-from llmrl.classic.tabular.episodes import Step, TabularRun
-from llmrl.classic.tabular.policy import PolicyLike, TabularResult, policy_table
+from llmrl.classic.tabular.episodes import Step
+from llmrl.classic.tabular.policy import PolicyLike, TabularResult
+from llmrl.classic.tabular.prediction import PredictionRun
 
 
 def td_zero(
@@ -20,13 +21,13 @@ def td_zero(
     progress: Progress | None = None,
 ) -> TabularResult:
     """V(s) += alpha (r + gamma V(s') - V(s))"""
-    run = TabularRun(env, config, seed, progress)
-    table, values = policy_table(policy, run.states, run.actions), np.zeros(run.states)
-    for _ in range(config.episodes):
+    run = PredictionRun(env, config, seed, policy, progress)
+    values = run.values
+    for _ in run.episodes():
         alpha = config.step_size_at(run.done)
-        for step in run.follow(table):
-            values[step.state] += alpha * (step.target(values[step.next_state], config.gamma) - values[step.state])
-    return run.prediction(table, values)
+        for step in run.follow(run.policy):
+            values[step.state] += alpha * (step.target(values[step.next_state], run.gamma) - values[step.state])
+    return run.result()
 
 
 def n_step_td(
@@ -38,26 +39,26 @@ def n_step_td(
     progress: Progress | None = None,
 ) -> TabularResult:
     """V(s_t) moves towards r_t + ... + gamma^(n-1) r_(t+n-1) + gamma^n V(s_(t+n))."""
-    run = TabularRun(env, config, seed, progress)
-    table, values = policy_table(policy, run.states, run.actions), np.zeros(run.states)
+    run = PredictionRun(env, config, seed, policy, progress)
+    values = run.values
     window: deque[Step] = deque()
 
     def update_oldest(alpha: float) -> None:
         target = values[window[-1].next_state]
         for step in reversed(window):
-            target = step.target(target, config.gamma)
+            target = step.target(target, run.gamma)
         state = window.popleft().state
         values[state] += alpha * (target - values[state])
 
-    for _ in range(config.episodes):
+    for _ in run.episodes():
         alpha = config.step_size_at(run.done)
-        for step in run.follow(table):
+        for step in run.follow(run.policy):
             window.append(step)
             if len(window) == config.n_steps:
                 update_oldest(alpha)
         while window:
             update_oldest(alpha)
-    return run.prediction(table, values)
+    return run.result()
 
 
 def td_lambda(
@@ -69,12 +70,12 @@ def td_lambda(
     progress: Progress | None = None,
 ) -> TabularResult:
     """Each TD error updates every state of the episode so far, by an accumulating trace that decays by gamma lambda."""
-    run = TabularRun(env, config, seed, progress)
-    table, values = policy_table(policy, run.states, run.actions), np.zeros(run.states)
-    for _ in range(config.episodes):
+    run = PredictionRun(env, config, seed, policy, progress)
+    values = run.values
+    for _ in run.episodes():
         alpha, traces = config.step_size_at(run.done), np.zeros(run.states)
-        for step in run.follow(table):
+        for step in run.follow(run.policy):
             traces[step.state] += 1
-            values += alpha * (step.target(values[step.next_state], config.gamma) - values[step.state]) * traces
-            traces *= config.gamma * config.lam
-    return run.prediction(table, values)
+            values += alpha * (step.target(values[step.next_state], run.gamma) - values[step.state]) * traces
+            traces *= run.gamma * config.lam
+    return run.result()
