@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from llmrl.errors import UsageError
-from llmrl.rewards.replies import THINK_CLOSE, THINK_OPEN, conclusions, whole_replies
+from llmrl.rewards.replies import THINK_CLOSE, THINK_OPEN, whole_replies
 
 
 def regex_reward(texts: Sequence[str], *, pattern: str) -> list[float]:
@@ -39,6 +39,8 @@ def json_reward(
         raise ValueError(f"{constant} is Python's extension, not JSON")
 
     def valid(reply: str) -> bool:
+        # Only a block at the start is reasoning. A tag anywhere else is stray text, or part of a JSON string.
+        reply = (reply.partition(THINK_CLOSE)[2] if reply.lstrip().startswith(THINK_OPEN) else reply).strip()
         if allow_fence and (fenced := re.fullmatch(r"```(?:json)?(.*)```", reply, re.DOTALL)):
             reply = fenced[1]
         try:
@@ -46,7 +48,7 @@ def json_reward(
         except ValueError, RecursionError:
             return False
 
-    return [float(valid(reply)) for reply in conclusions(texts, rendered_prompts)]
+    return [float(valid(reply)) for reply in whole_replies(texts, rendered_prompts)]
 
 
 def length_reward(completion_ids: Sequence[Sequence[int]], *, free_tokens: int = 0, scale: float = 1000) -> list[float]:

@@ -56,7 +56,7 @@ class LatexComparer:
         atexit.register(self._stop)
 
     def equal(self, gold: str, answer: str, seconds: float) -> bool | None:
-        """None if either cannot be read. Raises TimeoutError after `seconds` of processor time."""
+        """None if the answer cannot be read. Raises TimeoutError after `seconds` of processor time."""
         with self._lock:
             if self._worker is None or not self._worker.is_alive():
                 self._stop()

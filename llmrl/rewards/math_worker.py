@@ -1,12 +1,11 @@
 """A script that compares LaTeX answers with math-verify, in a process that can be lost.
 
 No signal handler can interrupt one huge power inside a C call, but the kernel can end the process.
-It reads `[gold, answer, seconds]` lines and writes true, false, or null where either cannot be read.
+It reads `[gold, answer, seconds]` lines and writes true, false, or null where the answer cannot be read.
 """
 
 import contextlib
 import fcntl
-import functools
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ import re
 import resource
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 _MEMORY_LIMIT = 2 << 30
@@ -49,20 +49,11 @@ def main() -> None:
     _confine(int(sys.argv[1]))
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
-    import math_verify
+    sys.path.insert(0, str(Path(__file__).parents[2]))  # The copy of llmrl that started this script.
+    from llmrl.rewards.math_equality import equal, tighten_math_verify
 
     forbid_eval()
-    latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-
-    @functools.lru_cache(maxsize=1024)
-    def parse(latex: str) -> list[Any]:
-        return math_verify.parse(rf"\boxed{{{latex}}}", latex_only, "no_fallback", "first_match", parsing_timeout=0)
-
-    def equal(gold: str, answer: str) -> bool | None:
-        if not (parse(gold) and parse(answer)):
-            return None
-        return bool(math_verify.verify(parse(gold), parse(answer), timeout_seconds=None))
-
+    tighten_math_verify()
     equal(r"\frac{x}{2} + 1", r"\sqrt{2} x")  # Lazy imports should not count against the first row's time.
     print(json.dumps("ready"), file=replies, flush=True)
     for request in sys.stdin:

@@ -5,26 +5,17 @@ This runs in the trainer's process on whatever the model wrote, so no pattern ma
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from llmrl.rewards.commitment import Mention, is_asserted, last_list, offers_alternative
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-ANSWER_PHRASE = r"(?i:\banswer(?:\s++(?:is|would be|will be|should be)\b\s*+:?|\s*+[:=]|(?<=final answer)\b))"
+ANSWER_PHRASE = (
+    r"(?i:\banswers?(?:\s++(?:is|are|(?:would|will|should|must) be)\b(?:\s*+:)?|\"?\s*+[:=]|(?<=final answer)\b))"
+    r"|答案[是为]?[:\N{FULLWIDTH COLON}]?"
+)
 
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
-_BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*+\{|\\.|[{}]")
-# What may stand between two items of a list: punctuation, maths delimiters, "and", or "or" after a unit.
-_FILLER = r"(?:[\s,;/|$*\-]|\\[()\[\],; ]|\\q?quad)*+"
-_OR = r"(?:[a-z]++,? )?or(?: (?:maybe|perhaps|possibly))?"
-_LIST_GAP = re.compile(rf"{_FILLER}(?:(?:\\text\{{\s*+)?(?:{_OR}|and|maybe)(?:\s*+\}})?{_FILLER})?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Mention:
-    """Something that could be an answer, and where it stands in the reply."""
-
-    value: str
-    start: int
-    end: int
+_BOX_PARTS = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| *+(?P<unbraced>(?:-?\d++(?:[.,]\d++)*+|[A-Z]\b)))|\\.|[{}]")
 
 
 def whole_replies(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
@@ -39,18 +30,21 @@ def whole_replies(texts: Sequence[str], rendered_prompts: Sequence[str] | None) 
 
 def conclusions(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
     """What each reply says after its reasoning: nothing, if the reasoning never ends."""
-    return [
-        reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0].strip()
-        for reply in whole_replies(texts, rendered_prompts)
-    ]
+    endings = (reply.rpartition(THINK_CLOSE)[2] for reply in whole_replies(texts, rendered_prompts))
+    return ["" if THINK_OPEN in ending else ending.strip() for ending in endings]
 
 
-def boxes(text: str) -> list[Mention]:
+def boxes(text: str, *, cut: bool = False) -> list[Mention]:
     """Each complete `\\boxed{...}` that holds no other box."""
     found: list[Mention] = []
     opened: list[re.Match[str]] = []
     for part in _BOX_PARTS.finditer(text):
-        if part[0].endswith("{") and part[0] != r"\{":
+        if part["unbraced"]:
+            # `\boxed 5` ends at a space or punctuation, unless the cut came first.
+            ending = text[part.end() : part.end() + 2]
+            if ending[:1] in " \n$.,}" and not (cut and len(ending) < 2):
+                found.append(Mention(part["unbraced"], *part.span()))
+        elif part[0].endswith("{") and part[0] != r"\{":
             opened.append(part)
         elif part[0] == "}" and opened:
             opening = opened.pop()
@@ -59,25 +53,13 @@ def boxes(text: str) -> list[Mention]:
     return [box for box in found if box.value]
 
 
-def listed_together(text: str, first: Mention, second: Mention) -> bool:
-    return _LIST_GAP.fullmatch(text, first.end, second.start) is not None
+def last_tagged(text: str) -> list[str] | None:
+    """What the last `<answer>` element holds, with any that are listed beside it.
 
-
-def leading_list(text: str, mentions: Sequence[Mention]) -> list[str]:
-    """The first of `mentions` and all that are listed with it. They may be in the text's order or its reverse."""
-    listed = list(mentions[:1])
-    for mention in mentions[1:]:
-        if not listed_together(text, *sorted([listed[-1], mention], key=lambda item: item.start)):
-            break
-        listed.append(mention)
-    return [mention.value for mention in sorted(listed, key=lambda item: item.start)]
-
-
-def last_boxed(text: str) -> list[str]:
-    return leading_list(text, boxes(text)[::-1])
-
-
-def last_tagged(text: str) -> list[str]:
-    """What the last `<answer>` element holds, with any that are listed beside it."""
-    tagged = [Mention(match[1].strip(), *match.span()) for match in _TAGGED.finditer(text)]
-    return leading_list(text, tagged[::-1])
+    None if there is no element, and nothing if the reply does not stand by it.
+    """
+    tagged = last_list(text, [Mention(match[1].strip(), *match.span()) for match in _TAGGED.finditer(text)])
+    if not tagged:
+        return None
+    stands = is_asserted(text, tagged[-1]) and not offers_alternative(text, tagged[-1])
+    return [element.value for element in tagged] if stands else []

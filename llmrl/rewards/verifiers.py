@@ -1,35 +1,22 @@
 """Rewards that check a reply against the dataset's `answer` column: 1 if right, else 0.
 
-Only what follows the reasoning is graded. A reply that lists several answers is right only if each of them is.
-A row whose gold answer cannot be read gets None.
+Only what follows the reasoning is graded, and only an answer that the reply commits to. A reply that lists several
+answers is right only if each of them is. A row whose gold answer cannot be read gets None.
 """
 
-import functools
 import math
 import numbers
+import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llmrl.errors import UsageError
 from llmrl.rewards.choices import lone_option, picked_options
-from llmrl.rewards.math_answers import final_answers, gold_answer, plain_number, stated_number
-from llmrl.rewards.math_process import LatexComparer
+from llmrl.rewards.math_gold import read_gold
+from llmrl.rewards.math_grading import MathGrader
 from llmrl.rewards.replies import conclusions, last_tagged
-
-LogMetric = Callable[[str, float], None]
-LogExtra = Callable[[str, list[Any]], None]
-
-_LATEX = LatexComparer()
-
-
-class _Verdict(Enum):
-    RIGHT = auto()
-    WRONG = auto()
-    UNPARSED = auto()
-    TIMED_OUT = auto()
-    UNREADABLE_GOLD = auto()
+from llmrl.rewards.verdicts import LogExtra, LogMetric, Verdict, scores
 
 
 def math_reward(
@@ -38,6 +25,7 @@ def math_reward(
     rendered_prompts: Sequence[str] | None = None,
     log_metric: LogMetric | None = None,
     log_extra: LogExtra | None = None,
+    truncated: Sequence[bool] | None = None,
     *,
     timeout: float = 3.0,
 ) -> list[float | None]:
@@ -47,32 +35,14 @@ def math_reward(
     """
     if not 0 < timeout < math.inf:
         raise UsageError(f"math_reward: timeout must be a positive number of seconds, not {timeout}.")
-
-    @functools.cache  # The replies of a group often agree, and a timeout should be waited for once.
-    def compare(gold: str, guess: str) -> _Verdict:
-        gold_number, number = plain_number(gold), stated_number(guess)
-        if gold_number is not None and number is not None:
-            return _Verdict.RIGHT if number == gold_number else _Verdict.WRONG
-        try:
-            equal = _LATEX.equal(gold, guess, timeout)
-        except TimeoutError:
-            return _Verdict.TIMED_OUT
-        return {True: _Verdict.RIGHT, False: _Verdict.WRONG, None: _Verdict.UNPARSED}[equal]
-
-    def grade(reply: str, gold: str | None) -> _Verdict:
-        if gold is None or compare(gold, gold) is not _Verdict.RIGHT:
-            return _Verdict.UNREADABLE_GOLD
-        guesses = final_answers(reply)
-        if len(guesses) > 1 and plain_number(gold) is None and "," in gold:  # The gold answer is itself a list.
-            guesses = [", ".join(guesses)]
-        verdicts = (compare(gold, guess) for guess in guesses)
-        return next((v for v in verdicts if v is not _Verdict.RIGHT), _Verdict.RIGHT) if guesses else _Verdict.UNPARSED
-
-    replies = conclusions(texts, rendered_prompts)
-    verdicts = [grade(reply, gold_answer(gold)) for reply, gold in zip(replies, answer, strict=True)]
+    grader = MathGrader(timeout)
+    verdicts = [
+        grader.grade(reply, read_gold(gold), prompt, cut)
+        for reply, gold, prompt, cut in _rows(texts, answer, rendered_prompts, truncated)
+    ]
     if log_metric:
-        log_metric("math_timeouts", verdicts.count(_Verdict.TIMED_OUT))
-    return _scores("math", verdicts, log_metric, log_extra)
+        log_metric("math_timeouts", verdicts.count(Verdict.TIMED_OUT))
+    return scores("math", verdicts, log_metric, log_extra)
 
 
 def exact_match_reward(
@@ -81,22 +51,25 @@ def exact_match_reward(
     rendered_prompts: Sequence[str] | None = None,
     log_metric: LogMetric | None = None,
     log_extra: LogExtra | None = None,
+    truncated: Sequence[bool] | None = None,
     *,
     ignore_case: bool = False,
 ) -> list[float | None]:
     """Whether the reply, or its `<answer>` element, is the gold text (or one of a list of them), spacing aside."""
 
-    def normalised(values: Sequence[Any]) -> set[str]:
-        # NaN, the only value unequal to itself, is how pandas marks a missing answer.
-        present = (str(value) for value in values if isinstance(value, str | numbers.Number) and value == value)
-        spaced = (" ".join(unicodedata.normalize("NFC", text).split()) for text in present)
+    def normalised(texts: Sequence[str]) -> set[str]:
+        spaced = (" ".join(unicodedata.normalize("NFC", text).split()) for text in texts)
         return {text.casefold() if ignore_case else text for text in spaced if text}
 
+    def guesses(reply: str, cut: bool) -> list[str]:
+        tagged = last_tagged(reply)
+        return tagged if tagged is not None else [] if cut else [reply]
+
     verdicts = [
-        _match(normalised(last_tagged(reply) or [reply]), normalised(gold if isinstance(gold, list) else [gold]))
-        for reply, gold in zip(conclusions(texts, rendered_prompts), answer, strict=True)
+        _match(normalised(guesses(reply, cut)), normalised(_gold_texts(gold)))
+        for reply, gold, _, cut in _rows(texts, answer, rendered_prompts, truncated)
     ]
-    return _scores("exact_match", verdicts, log_metric, log_extra)
+    return scores("exact_match", verdicts, log_metric, log_extra)
 
 
 def multiple_choice_reward(
@@ -105,39 +78,65 @@ def multiple_choice_reward(
     rendered_prompts: Sequence[str] | None = None,
     log_metric: LogMetric | None = None,
     log_extra: LogExtra | None = None,
+    truncated: Sequence[bool] | None = None,
     *,
     letters: str = "ABCDEFGHIJ",
 ) -> list[float | None]:
-    """Whether the reply picks the gold option, given as one of `letters` or as an integer index from 0."""
+    """Whether the reply picks the gold option, given as one of `letters` or as an index from 0."""
     if not isinstance(letters, str) or not letters.isalnum():
         raise UsageError(f"multiple_choice_reward: letters must be a string such as 'ABCD', not {letters!r}.")
 
-    def accepted(gold: Any) -> set[str]:
-        option = lone_option(str(gold), letters)
-        if option is None and isinstance(gold, numbers.Integral) and not isinstance(gold, bool):
-            option = dict(enumerate(letters)).get(int(gold))
-        return {option} if option else set()
+    def grade(reply: str, gold: Any, prompt: str, cut: bool) -> Verdict:
+        picked = set(picked_options(reply, letters, prompt, cut=cut))
+        # Sets such as ARC number the options of some questions, and the prompt then shows no letters.
+        if not picked and isinstance(gold, str) and re.fullmatch("[1-9]", gold) and _numbers_options(prompt):
+            return _match(set(picked_options(reply, "123456789", prompt, cut=cut)), {gold})
+        return _match(picked, _gold_options(gold, letters))
 
-    verdicts = [
-        _match(set(picked_options(reply, letters)), accepted(gold))
-        for reply, gold in zip(conclusions(texts, rendered_prompts), answer, strict=True)
-    ]
-    return _scores("multiple_choice", verdicts, log_metric, log_extra)
+    verdicts = [grade(*row) for row in _rows(texts, answer, rendered_prompts, truncated)]
+    return scores("multiple_choice", verdicts, log_metric, log_extra)
 
 
-def _match(guesses: set[str], accepted: set[str]) -> _Verdict:
+def _rows(
+    texts: Sequence[str],
+    answer: Sequence[Any],
+    rendered_prompts: Sequence[str] | None,
+    truncated: Sequence[bool] | None,
+) -> Iterator[tuple[str, Any, str, bool]]:
+    prompts = [""] * len(texts) if rendered_prompts is None else rendered_prompts
+    cuts = [False] * len(texts) if truncated is None else truncated
+    return zip(conclusions(texts, rendered_prompts), answer, prompts, cuts, strict=True)
+
+
+def _gold_texts(gold: Any) -> list[str]:
+    if isinstance(gold, list | tuple) or getattr(gold, "ndim", 0):
+        return [text for entry in gold for text in _gold_texts(entry)]
+    # NaN, the only value unequal to itself, is how pandas marks a missing answer.
+    if not isinstance(gold, str | numbers.Number) or gold != gold:
+        return []
+    if isinstance(gold, str):
+        return [gold]
+    # One missing cell turns a whole column of integers into floats.
+    return [str(gold), str(gold).removesuffix(".0"), *([f"{gold:.15g}"] if isinstance(gold, float) else [])]
+
+
+def _gold_options(gold: Any, letters: str) -> set[str]:
+    text = str(gold).strip()
+    if re.fullmatch(r"\d{1,3}(?:\.0)?", text):
+        index = text.removesuffix(".0")
+        return set(lone_option(index, letters) or letters[int(index) : int(index) + 1])
+    labelled = re.match(r"\(?(\w)[.):] ", text)
+    return set(lone_option(labelled[1] if labelled else text, letters) or "")
+
+
+def _numbers_options(prompt: str) -> bool:
+    """Without a prompt there is no telling, and a reply that repeats the gold is given the benefit."""
+    return not re.search(r"\bB[.):]", prompt)
+
+
+def _match(guesses: set[str], accepted: set[str]) -> Verdict:
     if not accepted:
-        return _Verdict.UNREADABLE_GOLD
+        return Verdict.UNREADABLE_GOLD
     if not guesses:
-        return _Verdict.UNPARSED
-    return _Verdict.RIGHT if guesses <= accepted else _Verdict.WRONG
-
-
-def _scores(
-    name: str, verdicts: list[_Verdict], log_metric: LogMetric | None, log_extra: LogExtra | None
-) -> list[float | None]:
-    if log_metric:
-        log_metric(f"{name}_unreadable_gold", verdicts.count(_Verdict.UNREADABLE_GOLD))
-    if log_extra:
-        log_extra("unparsed", [verdict is _Verdict.UNPARSED for verdict in verdicts])
-    return [None if verdict is _Verdict.UNREADABLE_GOLD else float(verdict is _Verdict.RIGHT) for verdict in verdicts]
+        return Verdict.UNPARSED
+    return Verdict.of(guesses <= accepted)

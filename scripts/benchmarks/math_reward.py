@@ -35,10 +35,10 @@ def main() -> None:
 
     # Plain numbers never reach math-verify, so time it apart, on answers that no cache has seen. Half are right.
     grade([r"\boxed{\sqrt{4}}"], ["2"])  # Starts its process.
-    numerators = range(1, 1001)
-    texts = [rf"The answer is $\boxed{{\frac{{{2 * n + n % 2}}}{{14}}}}$." for n in numerators]
-    scores, rate = grade(texts, [rf"\frac{{{n}}}{{7}}" for n in numerators])
-    print(f"distinct LaTeX fractions: {rate:,.0f} answers a second, {scores.count(1)} of {len(scores)} right")
+    numerators = range(1, 301)
+    texts = [rf"The answer is $\boxed{{\frac{{{2 * n + n % 2}\pi}}{{14}}}}$." for n in numerators]
+    scores, rate = grade(texts, [rf"\frac{{{n}}}{{7}}\pi" for n in numerators])
+    print(f"distinct LaTeX formulas: {rate:,.0f} answers a second, {scores.count(1)} of {len(scores)} right")
 
 
 if __name__ == "__main__":

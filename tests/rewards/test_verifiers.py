@@ -52,7 +52,6 @@ RIGHT = {
         "The answer is 17.</think>18",
         "答案是18。",
         "18kg",
-        "2(9)",
         "18%",
     ],
     "1,000": ["1000", "1,000.", "1 000", "$1,000.00", r"\boxed{1{,}000}", r"\boxed{1,\!000}", "1e3", "10^3", "10**3"],
@@ -78,6 +77,7 @@ WRONG = {
         "18^2",
         "sqrt(18)",
         "9(9)",
+        "2(9)",
         "$x >= 18$",
         "The answer is 17. I had 18 at first.",
     ],
@@ -203,8 +203,8 @@ def test_multiple_choice(reply, picked):
 
 def test_multiple_choice_gold_answers():
     scores, logged = graded(multiple_choice_reward, ["B"] * 7 + ["Hmm"], ["(b)", 1, 0, "1", "Paris", -1, None, "B"])
-    assert scores == [1, 1, 0, None, None, None, None, 0]
-    assert logged == {"multiple_choice_unreadable_gold": 4, "unparsed": [False] * 7 + [True]}
+    assert scores == [1, 1, 0, 1, None, None, None, 0]
+    assert logged == {"multiple_choice_unreadable_gold": 3, "unparsed": [False] * 7 + [True]}
     assert multiple_choice_reward(["Answer: 2"] * 3, ["2", 2, 1], letters="1234") == [1, 1, 0]
 
 

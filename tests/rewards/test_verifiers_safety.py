@@ -12,7 +12,8 @@ from llmrl.rewards import math_reward
 
 # One multiplication of huge integers, which no Python signal handler can interrupt.
 TOWER = r"\boxed{9^{9^{9^{9}}}}"
-HALF = r"\boxed{\frac{1}{2}}"
+# Plain numbers are compared in this process, so only an answer like this one reaches the worker.
+ROOT, GOLD = r"\boxed{\sqrt{8}}", r"2\sqrt{2}"
 
 
 def wait_until(condition):
@@ -31,7 +32,7 @@ def has_ended(process):
 
 def test_from_worker_threads_and_an_event_loop():
     def grade(n):
-        return math_reward([r"\boxed{2}", rf"\boxed{{\frac{{{2 * n}}}{{2}}}}", HALF], ["2", n, n])
+        return math_reward([r"\boxed{2}", rf"\boxed{{{n} + x}}", ROOT], ["2", f"x + {n}", n])
 
     async def in_a_loop():
         return [grade(1), await asyncio.to_thread(grade, 2)]
@@ -43,8 +44,8 @@ def test_from_worker_threads_and_an_event_loop():
 
 def test_a_tower_of_exponents_costs_only_its_own_row():
     logged = {}
-    texts = [HALF, TOWER, HALF.replace("frac", "dfrac"), "The answer is 9**9**9**9", TOWER]
-    scores = math_reward(texts, ["0.5"] * 5, log_metric=logged.__setitem__, timeout=0.5)
+    texts = [ROOT, TOWER, "sqrt(8)", "The answer is 9**9**9**9", TOWER]
+    scores = math_reward(texts, [GOLD] * 5, log_metric=logged.__setitem__, timeout=0.5)
     assert scores == [1, 0, 1, 0, 0]
     assert logged["math_timeouts"] >= 2
 
@@ -59,23 +60,23 @@ def test_the_callers_alarm_still_fires_and_leaves_no_stale_reply():
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         signal.setitimer(signal.ITIMER_REAL, 100)
-        assert math_reward([HALF], ["0.5"]) == [1]
+        assert math_reward([ROOT], [GOLD]) == [1]
         assert signal.setitimer(signal.ITIMER_REAL, 0.2)[0] > 0
         with pytest.raises(Interrupted):
-            math_reward([TOWER], ["0.5"], timeout=30)
+            math_reward([TOWER], [GOLD], timeout=30)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    assert math_reward([HALF], ["0.5"]) == [1]
+    assert math_reward([ROOT], [GOLD]) == [1]
 
 
 @pytest.mark.parametrize("ending", ["exit", "SIGKILL"])
 def test_no_process_outlives_the_run(ending):
     code = f"""
 from llmrl.rewards import math_reward
-print(math_reward([{HALF!r}], ["0.5"]), flush=True)
+print(math_reward([{ROOT!r}], [{GOLD!r}]), flush=True)
 if input() == "SIGKILL":
-    math_reward([{TOWER!r}], ["0.5"], timeout=60)
+    math_reward([{TOWER!r}], [{GOLD!r}], timeout=60)
 """
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         assert run.stdout.readline() == b"[1.0]\n"
