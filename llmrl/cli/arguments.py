@@ -26,23 +26,36 @@ INPUTS: Extra = {
         "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or several.",
     ),
     "train_dataset": (
-        str | None,
-        "A data file, a dataset folder, a hub name, or file.py:function that makes the rows.",
+        list[str] | str | None,
+        "Data files or a glob, a dataset folder, a hub name, or file.py:function that makes the rows.",
     ),
-    "eval_dataset": (str | None, "Held-out prompts, in the same forms."),
+    "eval_dataset": (list[str] | str | None, "Held-out prompts, in the same forms."),
     "tools": (list[str] | str | None, "Functions that the model may call, each as file.py:function."),
     "environment_factory": (dict[str, str] | str | None, "Makes each episode's environment: file.py:Class."),
 }
 
 
+# Unquoted text, and then a # that does not look like a comment's: those follow a full stop or two spaces.
+_CUT_PROMPT = re.compile(
+    rb"""(?m)^(?:\xef\xbb\xbf)?(system_prompt|prompt_template):(?! +(?:["'|>]|null\b))"""
+    rb"""(?:[^#\n]* #(?:[^\s]|[^\n]*\{\w+\})|[^#\n]*[^\s.!?:}] #)"""
+)
+
+
 def _read_yaml(path: str) -> dict[str, Any]:
     try:
         # A line pasted from a web page may have a no-break space after its colon.
-        settings = yaml.safe_load(re.sub(rb"(?m)^(\w+:)\xc2\xa0", rb"\1 ", Path(path).read_bytes())) or {}
+        content = re.sub(rb"(?m)^(\w+:)\xc2\xa0", rb"\1 ", Path(path).read_bytes())
+        settings = yaml.safe_load(content) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     if not isinstance(settings, dict):
         raise UsageError(f"{path} must hold lines of the form `option: value`.")
+    if cut := _CUT_PROMPT.search(content):
+        raise UsageError(
+            f"{path}: YAML takes the # in {cut[1].decode()} for the start of a comment. Put the text in single quotes, "
+            "or the comment on a line of its own."
+        )
     return {str(name): value for name, value in settings.items()}
 
 

@@ -1,5 +1,6 @@
 """The options that both trainers share."""
 
+import re
 from dataclasses import InitVar, dataclass, fields
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +10,8 @@ from llmrl.redaction import redacted
 
 MAX_GENERATIONS, MAX_EPISODES = 2**14, 2**20  # for one prompt, and in one rollout
 REWARD_MODEL_BETA = 0.05
+# Tabs and line breaks are ordinary, unless the rest of a LaTeX command follows.
+_LOST_BACKSLASH = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\r(?!\n)|\t(?:ext[a-z]*\{|imes\b|heta\b|frac\{)|\neq\b")
 
 Precision = Literal["auto", "bf16", "fp32"]
 Tracker = Literal["none", "tensorboard", "trackio", "wandb"]
@@ -187,6 +190,15 @@ class TrainingConfig(metaclass=Checked):
                 self.num_generations_eval > 1 and self.eval_temperature == 0,
                 "Greedy completions of a prompt are all the same. Set eval_temperature above 0, "
                 "or num_generations_eval to 1.",
+            ),
+            *(
+                (
+                    True,
+                    f"{name} holds the control character {found[0][0]!r}, probably from a backslash in double quotes, "
+                    r"as in \boxed. Use single quotes in YAML, or r'...' in Python.",
+                )
+                for name in ("system_prompt", "prompt_template")
+                if (found := _LOST_BACKSLASH.search(getattr(self, name) or ""))
             ),
             ("" in (self.stop_strings or ()), "stop_strings holds an empty string, which would end every reply."),
         ]

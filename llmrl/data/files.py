@@ -1,13 +1,18 @@
 """From a file, a folder or a hub name to a dataset with the column names that a run looks for."""
 
-from collections.abc import Collection, Iterator
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmrl.data.formats import TEXT_READERS
+from llmrl.data.formats import DECOMPRESSORS, TEXT_READERS, Columns
 from llmrl.data.storage import CHUNK_ROWS, chunk_rows, store
 from llmrl.errors import UsageError
 
@@ -16,7 +21,7 @@ _SUFFIXES = (*TEXT_READERS, ".parquet")
 
 
 def load_rows(
-    source: str,
+    source: str | Sequence[str | PathLike],
     *,
     subset: str | None = None,
     split: str = "train",
@@ -24,36 +29,38 @@ def load_rows(
     text_column: str = "prompt",
     wanted: Collection[str] = (),
 ) -> Rows:
-    """The rows of a data file, a saved dataset, a dataset repository in a folder, or a hub dataset.
+    """The rows of data files, a saved dataset, a dataset repository in a folder, or a hub dataset.
 
     Rows that are bare text go into `text_column`. A column whose name differs from one of `wanted` only by case
     or spaces is renamed to it. Local files are read anew on every call, and their values are never retyped.
     """
+    columns, files = Columns(text_column, wanted), data_files(source)
+    source = source if isinstance(source, str) else ", ".join(map(str, source))
     path = Path(source).expanduser()
     try:
-        if path.is_file():
+        if files:
             _check_choice(source, "subset", subset, [])
             _check_choice(source, "split", split, ["train"])
-            rows = store(_read_file(path, text_column))
+            rows = _read_files(files, columns)
         elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             rows = _load_saved(path, subset, split)
         elif path.is_dir():
-            rows = _load_repository(str(path), subset, split, streaming, text_column)
-        elif path.suffix.lower() in _SUFFIXES or source.startswith((".", "/", "~")) or len(path.parts) > 2:
+            rows = _load_repository(str(path), subset, split, streaming, columns)
+        elif _kind(path) in _SUFFIXES or source.startswith((".", "/", "~")) or len(path.parts) > 2:
             raise UsageError(f"{source}: no such file or folder.")
         else:
-            rows = _load_repository(source, subset, split, streaming, text_column)
+            rows = _load_repository(source, subset, split, streaming, columns)
     except UsageError:
         raise
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        missing = "" if path.exists() else "not a local path, and loading it from the hub failed: "
+        missing = "" if files or path.exists() else "not a local path, and loading it from the hub failed: "
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise UsageError(f"{source}: {missing}{cause or error}") from error
 
     first = next(iter(rows), None)  # A stream may not know its columns in advance.
     if first is None:
         raise UsageError(f"{source} has no rows.")
-    if renames := _renames(source, list(first), wanted):
+    if renames := _renames(source, list(first), columns):
         rows = rows.rename_columns(renames)
     return rows.to_iterable_dataset() if streaming and isinstance(rows, datasets.Dataset) else rows
 
@@ -63,15 +70,54 @@ def _check_choice(source: str | Path, kind: str, choice: str | None, choices: Co
         raise UsageError(f"{source} has no {kind} {choice!r}. Its {kind}s: {', '.join(choices) or 'none'}.")
 
 
-def _read_file(path: Path, text_column: str) -> Iterator[pa.Table]:
-    suffix = path.suffix.lower()
-    if suffix in TEXT_READERS:
-        yield from chunk_rows(TEXT_READERS[suffix](path, text_column), path)
-    elif suffix == ".parquet":
+def _kind(path: Path) -> str:
+    """The suffix that says how to read it, under any that says how it is compressed."""
+    inner = Path(path.stem).suffix.lower()
+    return inner if path.suffix.lower() in DECOMPRESSORS and inner in TEXT_READERS else path.suffix.lower()
+
+
+def is_file_list(source: Any) -> bool:
+    is_listed = isinstance(source, list | tuple) and bool(source) and isinstance(source[0], str | PathLike)
+    return is_listed and all(isinstance(name, str | PathLike) and _kind(Path(name)) in _SUFFIXES for name in source)
+
+
+def data_files(source: str | Sequence[str | PathLike]) -> list[Path]:
+    """Those that a path, a glob or a list of them names, in order. None for a folder or a hub name."""
+    if not isinstance(source, str):
+        named = {name: data_files(str(name)) for name in source}
+        if missing := [name for name, files in named.items() if not files]:
+            raise UsageError(f"{missing[0]}: no such file.")
+        return list(dict.fromkeys(path for files in named.values() for path in files))
+    path = Path(source).expanduser()
+    if os.path.exists(path) or not re.search(r"[*?[]", source):
+        return [path] if os.path.isfile(path) else []
+    matches = filter(os.path.isfile, glob.glob(str(path), recursive=True))
+    # part-2 goes before part-10.
+    if not (found := sorted(matches, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))):
+        raise UsageError(f"{source}: no such file, nor any that matches.")
+    return list(map(Path, found))
+
+
+def _read_files(paths: Sequence[Path], columns: Columns) -> datasets.Dataset:
+    """Each file may spell the columns in its own way."""
+    return store(
+        chunk.rename_columns(_renames(str(path), chunk.column_names, columns))
+        for path in paths
+        for chunk in _read_file(path, columns)
+    )
+
+
+def _read_file(path: Path, columns: Columns) -> Iterator[pa.Table]:
+    if (kind := _kind(path)) in TEXT_READERS:
+        yield from chunk_rows(TEXT_READERS[kind](path, columns), path)
+    elif kind == ".parquet":
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             yield from map(pa.table, file.iter_batches(CHUNK_ROWS))
     else:
-        raise UsageError(f"{path}: unknown file type. The name must end in one of {', '.join(_SUFFIXES)}.")
+        raise UsageError(
+            f"{path}: unknown file type. The name must end in one of {', '.join(_SUFFIXES)}. "
+            f"A text file may be compressed as {', '.join(DECOMPRESSORS)}."
+        )
 
 
 def _load_saved(path: Path, subset: str | None, split: str) -> datasets.Dataset:
@@ -82,29 +128,21 @@ def _load_saved(path: Path, subset: str | None, split: str) -> datasets.Dataset:
     return splits[split]
 
 
-def _load_repository(name: str, subset: str | None, split: str, streaming: bool, text_column: str) -> Rows:
+def _load_repository(name: str, subset: str | None, split: str, streaming: bool, columns: Columns) -> Rows:
     if Path(name).is_dir():
         # `datasets` knows which files make up a split, but would retype and cache what is in them.
         splits = datasets.load_dataset_builder(name, subset).config.data_files
         _check_choice(name, "split", split, splits)
         paths = [Path(file) for file in splits[split]]
-        if all(path.suffix.lower() in _SUFFIXES for path in paths):
-            return store(chunk for path in paths for chunk in _read_file(path, text_column))
+        if all(_kind(path) in _SUFFIXES for path in paths):
+            return _read_files(paths, columns)
     return datasets.load_dataset(name, subset, split=split, streaming=streaming)
 
 
-def _spellings(name: str) -> set[str]:
-    """A space may stand for an underscore, since a reward's argument cannot hold one."""
-    words = name.casefold().split()
-    return {"".join(words), "_".join(words)}
-
-
-def _renames(source: str, columns: list[str], wanted: Collection[str]) -> dict[str, str]:
+def _renames(source: str, names: list[str], columns: Columns) -> dict[str, str]:
     claimed: dict[str, str] = {}
-    for column in columns:
-        name = column.strip()
-        if name not in wanted:
-            name = next((target for target in sorted(wanted) if _spellings(target) & _spellings(name)), name)
+    for column in names:
+        name = columns.match(column.strip()) or column.strip()
         if name in claimed:
             raise UsageError(f"{source}: the columns {claimed[name]!r} and {column!r} could both be {name!r}.")
         claimed[name] = column

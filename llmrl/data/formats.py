@@ -3,28 +3,61 @@
 The CSV and JSON loaders of `datasets` infer types (`007` becomes 7) and fill in nested keys, so they are not used.
 """
 
+import bz2
 import csv
+import gzip
 import json
+import lzma
+import re
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from compression import zstd
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmrl.errors import UsageError
 
 Row = dict[str, Any]
 
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open, ".bz2": bz2.open, ".xz": lzma.open}
+_MAX_TITLE_LINES = 20
+
+
+class Columns(NamedTuple):
+    """What a run looks for."""
+
+    text: str  # gets the rows that are bare text
+    wanted: Collection[str]
+
+    def match(self, name: str) -> str | None:
+        """Whatever its case and spacing. A space may stand for an underscore, which a reward's argument needs."""
+        if name in self.wanted:
+            return name
+        return next((target for target in sorted(self.wanted) if _spellings(target) & _spellings(name)), None)
+
+
+def _spellings(name: str) -> set[str]:
+    words = name.casefold().split()
+    return {"".join(words), "_".join(words)}
+
 
 def _lines(path: Path) -> Iterator[str]:
     # Decoding works in blocks, so a strict decoder could not say which line holds a bad byte.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise UsageError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
-            yield line
+    with DECOMPRESSORS.get(path.suffix.lower(), open)(
+        path, "rt", encoding="utf-8-sig", errors="surrogateescape"
+    ) as file:
+        try:
+            for number, line in enumerate(file, 1):
+                try:
+                    line.encode()
+                except UnicodeEncodeError:
+                    raise UsageError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+                yield line
+        except (EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+            raise UsageError(f"{path} is damaged or cut short: {error}") from None
 
 
 def _first_line(path: Path) -> str:
@@ -35,8 +68,8 @@ def _repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
-def _read_text(path: Path, text_column: str) -> Iterator[Row]:
-    return ({text_column: line.removesuffix("\n")} for line in _lines(path) if line.strip())
+def _read_text(path: Path, columns: Columns) -> Iterator[Row]:
+    return ({columns.text: line.removesuffix("\n")} for line in _lines(path) if line.strip())
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> Row:
@@ -57,12 +90,12 @@ def _json_row(value: Any, text_column: str) -> Row:
     raise ValueError(f'expected an object such as {{"{text_column}": "..."}}, found {json.dumps(value)[:40]}')
 
 
-def _read_json_lines(path: Path, text_column: str) -> Iterator[Row]:
+def _read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
     for number, line in enumerate(_lines(path), 1):
         if line.isspace():
             continue
         try:
-            yield _json_row(_decode_json(line), text_column)
+            yield _json_row(_decode_json(line), columns.text)
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"{path}, line {number}: invalid JSON ({error.msg}: character {error.pos + 1}). "
@@ -72,9 +105,9 @@ def _read_json_lines(path: Path, text_column: str) -> Iterator[Row]:
             raise UsageError(f"{path}, line {number}: {error}.") from None
 
 
-def _read_json(path: Path, text_column: str) -> Iterator[Row]:
+def _read_json(path: Path, columns: Columns) -> Iterator[Row]:
     if not _first_line(path).lstrip().startswith("["):  # `Dataset.to_json` writes JSON Lines under this suffix.
-        yield from _read_json_lines(path, text_column)
+        yield from _read_json_lines(path, columns)
         return
     text = "".join(_lines(path))
     try:
@@ -83,29 +116,49 @@ def _read_json(path: Path, text_column: str) -> Iterator[Row]:
         raise UsageError(f"{path}: invalid JSON ({error}).") from None
     for number, value in enumerate(values, 1):
         try:
-            yield _json_row(value, text_column)
+            yield _json_row(value, columns.text)
         except ValueError as error:
             raise UsageError(f"{path}, row {number}: {error}.") from None
 
 
-def _records(path: Path, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, delimiter: str, padded: bool, skipped: int) -> Iterator[tuple[int, list[str]]]:
     """The cells of each record that is not blank, with the line on which it starts."""
     csv.field_size_limit(2**31 - 1)  # The default is shorter than a long prompt.
-    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=padded, strict=True)
-    line = 1
+    reader = csv.reader(islice(_lines(path), skipped, None), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    line = skipped + 1
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield line, cells
-            line = reader.line_num + 1
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
             f'{path}, line {line}: unbalanced quotes ({error}). Quote the whole cell and write each " in it as "".'
         ) from None
 
 
-def _read_table(path: Path, text_column: str, *, usual: str) -> Iterator[Row]:
-    unquoted_header = "".join(_first_line(path).split('"')[::2])
+def _find_header(path: Path, columns: Columns) -> tuple[int, str]:
+    """How many lines lie above it, and the header. It is the first line that names a column that the run looks for.
+
+    Where no line does, or one above it has as many cells, nothing is taken for a title.
+    """
+    above: list[int] = []
+    for place, line in enumerate(islice(_lines(path), _MAX_TITLE_LINES)):
+        cells = [name for cell in re.split(r"[\t,;]", line) if (name := cell.strip().strip('"').strip())]
+        if any(map(columns.match, cells)):
+            if (
+                all(count < len(cells) or count == 1 for count in above)
+                or sum(map(bool, map(columns.match, cells))) > 1
+            ):
+                return place, line
+            break
+        above.append(len([cell for cell in re.split(r"[\t,;]", re.sub(r'"[^"]*"', "x", line)) if cell.strip()]))
+    return 0, _first_line(path)
+
+
+def _read_table(path: Path, columns: Columns, *, usual: str) -> Iterator[Row]:
+    skipped, first_line = _find_header(path, columns)
+    unquoted_header = "".join(first_line.split('"')[::2])
     used = [delimiter for delimiter in "\t,;" if delimiter in unquoted_header] or [usual]
     if len(used) > 1 and not used[0] == usual == "\t":  # A TSV file has no need to quote commas.
         raise UsageError(
@@ -113,7 +166,7 @@ def _read_table(path: Path, text_column: str, *, usual: str) -> Iterator[Row]:
         )
     delimiter = used[0]
     padded = 0 < unquoted_header.count(f"{delimiter} ") == unquoted_header.count(delimiter)  # Typed as "a, b, c".
-    records = _records(path, delimiter, padded)
+    records = _records(path, delimiter, padded, skipped)
     header_line, header = next(records, (1, []))
     names = [name.strip() for name in header]
     if repeated := _repeated(filter(None, names)):
@@ -137,8 +190,7 @@ def _read_table(path: Path, text_column: str, *, usual: str) -> Iterator[Row]:
         yield row
 
 
-# Each takes the file and the column for rows that are bare text.
-TEXT_READERS: dict[str, Callable[[Path, str], Iterator[Row]]] = {
+TEXT_READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,

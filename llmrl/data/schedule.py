@@ -42,6 +42,7 @@ class Survey:
     lengths: list[int]  # of the prompts that fit
     fingerprint: str
     evaluated: int  # rows that are left out because they repeat a held-out prompt
+    first_prompt: str  # as the model reads it
 
     @property
     def skipped(self) -> int:
@@ -114,11 +115,12 @@ class Schedule:
         """Checks the first rows, or all of them."""
         limit = None if every_row else CHECKED_ROWS
         lengths: list[int] = []
-        evaluated = 0
+        evaluated, first = 0, ""
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
         start: tuple[NumberedRow, ...] = ()
         for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE, strict=False):
             tasks = self.reader.read(chunk)
+            first = first or "".join(task.rendered for task in tasks[:1])
             lengths += [len(task.prompt_ids) for task in tasks]
             evaluated += sum(task.row not in self._held_out_rows and self._is_held_out(task) for task in tasks)
             fingerprint.update(digest(chunk).encode())
@@ -133,7 +135,9 @@ class Schedule:
                 "other prompts. To score the training prompts, pass them to the trainer's evaluate()."
             )
         repeats = all(digest(row) == digest(again) for (_, row), again in zip(start, self._dataset))
-        return Survey(seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass", evaluated)
+        return Survey(
+            seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass", evaluated, first
+        )
 
     def total_steps(self, config: TrainingConfig) -> int:
         if config.max_steps is not None:

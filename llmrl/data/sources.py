@@ -3,11 +3,12 @@
 import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from llmrl.calls import exit_as_error
 from llmrl.copies import own_copy
-from llmrl.data.files import load_rows
+from llmrl.data.files import data_files, is_file_list, load_rows
 from llmrl.errors import UsageError
 from llmrl.references import is_reference, resolve
 
@@ -31,15 +32,15 @@ def open_dataset(
     text_column: str,
     wanted: Collection[str],
 ) -> Any:
-    """`source` is rows, a path, a hub name, or a function (or `file.py:function`) that returns or yields rows."""
+    """`source` is rows, paths, a hub name, or a function (or `file.py:function`) that returns or yields rows."""
     if is_reference(source):
         source = resolve(source)
-    if isinstance(source, str | os.PathLike):
-        path = os.path.expanduser(source)
+    if isinstance(source, str | os.PathLike) or is_file_list(source):
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
         # A file, or a dataset saved alone, has no splits to choose from.
-        single = os.path.isfile(path) or os.path.isfile(os.path.join(path, "state.json"))
+        single = data_files(source) or Path(source, "state.json").expanduser().is_file()
         return load_rows(
-            os.fspath(source),
+            source,
             subset=None if single else subset,
             split="train" if single else split,
             streaming=streaming,

@@ -1,11 +1,12 @@
 """Turns rows into tasks, and says which row is wrong when one is."""
 
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llmrl.chat import ChatFormat
+from llmrl.data import layouts
+from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
 from llmrl.types import Prompt, Task
 
@@ -13,26 +14,6 @@ NumberedRow = tuple[int, Mapping[str, Any]]
 
 # A tokenizer takes some hundred bytes for each character, and aborts the process if it cannot get them.
 MAX_CHARACTERS, _CHARACTERS_AT_ONCE = 4_000_000, 1_000_000
-
-# Only {name} is a field, so that \boxed{} and JSON examples need no escaping; {{ and }} are plain braces.
-_FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
-
-
-def template_fields(template: str) -> list[str]:
-    return [field for _, field in _FIELD.findall(template) if field]
-
-
-def _is_message(turn: Any) -> bool:
-    return (
-        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and ("content" in turn or "tool_calls" in turn)
-    )
-
-
-def _has_media(row: Mapping[str, Any], prompt: Prompt) -> bool:
-    contents = [] if isinstance(prompt, str) else [turn.get("content") for turn in prompt]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    attached = any(not isinstance(row.get(column), str | int | float | None) for column in ("image", "images"))
-    return attached or any(isinstance(part, Mapping) and part.get("type", "text") != "text" for part in parts)
 
 
 @dataclass(frozen=True)
@@ -51,71 +32,82 @@ class TaskReader:
 
     def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
         """A task for each row, but for those skipped as too long."""
-        tasks: list[Task] = []
-        batch: list[tuple[NumberedRow, tuple[Prompt, str, Sequence[Any]]]] = []
-        size = 0
-        for place, (number, row) in enumerate(rows, 1):
-            rendered = self._render(number, row)
-            if self._is_within_limit(number, rendered[1]):
-                batch.append(((number, row), rendered))
-                size += len(rendered[1])
-            if batch and (size > _CHARACTERS_AT_ONCE or place == len(rows)):
-                encoded = self.chat.encode([text for _, (_, text, _) in batch])
-                for ((number, row), (prompt, text, tools)), ids in zip(batch, encoded):
-                    columns = {name: value for name, value in row.items() if name != "prompt"}
-                    tasks += filter(self._fits, [Task(number, prompt, text, ids, columns, tools)])
-                batch, size = [], 0
-        return tasks
-
-    def _is_within_limit(self, number: int, text: str) -> bool:
-        if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
-            raise UsageError(
-                f"{self.name}, row {number}: The prompt has {len(text):,} characters, and the limit is "
-                f"{MAX_CHARACTERS:,}. Set skip_long_prompts to leave such rows out."
-            )
-        return len(text) <= MAX_CHARACTERS
+        tasks = (
+            replace(task, prompt_ids=ids)
+            for batch in self._rendered_batches(rows)
+            for task, ids in zip(batch, self.chat.encode([task.rendered for task in batch]))
+        )
+        return list(filter(self._fits, tasks))
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""
-        if isinstance(prompts, str | Mapping) or any(map(_is_message, listed := list(prompts))):
+        if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed := list(prompts))):
             raise UsageError("prompts is a list of texts, chats or rows. Put a single one in brackets.")
         rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
         return self.read(list(enumerate(rows, 1)))
 
-    def _render(self, number: int, row: Mapping[str, Any]) -> tuple[Prompt, str, Sequence[Any]]:
-        try:
-            if not isinstance(row, Mapping):
-                raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
-            for column, user in self.needed_columns:
-                self._column(row, column, f"{user} takes an argument of that name.")
-            prompt, tools = self._prompt(row), self.tools_for(row)
-            return prompt, self.chat.render(prompt, tools=tools), tools
-        except UsageError as error:
-            raise UsageError(f"{self.name}, row {number}: {error}") from error
+    def _rendered_batches(self, rows: Sequence[NumberedRow]) -> Iterator[list[Task]]:
+        """Tasks that have no tokens yet."""
+        batch: list[Task] = []
+        size = 0
+        for number, row in rows:
+            try:
+                task = self._render(number, row)
+            except UsageError as error:
+                raise UsageError(f"{self.name}, row {number}: {error}") from error
+            if len(task.rendered) <= MAX_CHARACTERS:
+                batch.append(task)
+                size += len(task.rendered)
+            if size > _CHARACTERS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
 
-    @staticmethod
-    def _column(row: Mapping[str, Any], column: str, advice: str) -> Any:
-        if column not in row:
-            raise UsageError(f"There is no column {column!r}, only {', '.join(map(repr, row))}. {advice}")
-        return row[column]
-
-    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
-        def fill(match: re.Match[str]) -> str:
-            if match[2] is None:
-                return f"{{{match[1]}}}"
-            value = self._column(row, match[2], f"For plain braces in prompt_template, write {{{match[0]}}}.")
-            if value is None:
-                raise UsageError(f"{match[2]!r}, which prompt_template uses, has no value.")
-            return str(value)
-
+    def _render(self, number: int, row: Mapping[str, Any]) -> Task:
+        if not isinstance(row, Mapping):
+            raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
+        self._refuse_pictures(row)
         if self.prompt_template is None:
-            prompt = self._column(row, self.prompt_column, "Name the one that holds the prompt in prompt_column.")
+            column = self._prompt_column(row)
+            prompt, gold_reply = layouts.without_gold_reply(layouts.as_prompt(row[column]), column)
         else:
-            prompt = _FIELD.sub(fill, self.prompt_template)
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(_is_message, prompt)))) or not prompt:
-            raise UsageError(f"A prompt must be text, or messages with a role and content, not {prompt!r:.80}.")
-        if _has_media(row, prompt):
-            raise UsageError("This row has images or other media, and llmrl trains on text alone.")
+            prompt, gold_reply = filled(self.prompt_template, row), None
+            if not prompt:
+                raise UsageError("prompt_template gives an empty prompt.")
+        row = layouts.with_answer(row, gold_reply)
+        for column, user in self.needed_columns:
+            _require(
+                row, column, f"{user} reads it. To point it at another column, give it `args: {{{column}: NAME}}`."
+            )
+        prompt, tools = self._as_chat(prompt), self.tools_for(row)
+        text = self.chat.render(prompt, tools=tools)
+        if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
+            raise UsageError(
+                f"The prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
+                "Set skip_long_prompts to leave such rows out."
+            )
+        if "\boxed" in text:
+            raise UsageError(r"The prompt has a backspace where \boxed was meant. In JSON or Python, write \\boxed.")
+        return Task(number, prompt, text, (), {name: value for name, value in row.items() if name != "prompt"}, tools)
+
+    def _refuse_pictures(self, row: Mapping[str, Any]) -> None:
+        column = layouts.picture_column(row)
+        if column is None or any(column == needed for needed, _ in self.needed_columns):
+            return
+        if column not in template_fields(self.prompt_template or ""):
+            raise UsageError(
+                f"The column {column!r} holds images, and llmrl trains on text alone. If the model need not see them, "
+                "drop or rename that column."
+            )
+
+    def _prompt_column(self, row: Mapping[str, Any]) -> str:
+        others = layouts.CONVERSATION_COLUMNS if self.prompt_column == "prompt" else ()
+        column = next((name for name in (self.prompt_column, *others) if name in row), self.prompt_column)
+        _require(row, column, "Name the one that holds the prompt in prompt_column.")
+        return column
+
+    def _as_chat(self, prompt: Prompt) -> Prompt:
         if isinstance(prompt, str):
             if not self.as_chat and self.system_prompt is None:
                 return prompt
@@ -137,3 +129,8 @@ class TaskReader:
             f"{self.max_completion_length} do not fit the model's context of {self.context}. "
             "Lower max_completion_length, or set skip_long_prompts to leave such rows out."
         )
+
+
+def _require(row: Mapping[str, Any], column: str, advice: str) -> None:
+    if column not in row:
+        raise UsageError(f"There is no column {column!r}, only {', '.join(map(repr, row))}. {advice}")

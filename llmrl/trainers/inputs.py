@@ -6,9 +6,11 @@ from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
+from llmrl.data.layouts import CONVERSATION_COLUMNS
 from llmrl.data.schedule import Schedule, is_stream, read_tasks
 from llmrl.data.sources import open_dataset
-from llmrl.data.tasks import TaskReader, template_fields
+from llmrl.data.tasks import TaskReader
+from llmrl.data.templates import template_fields
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
@@ -56,6 +58,7 @@ class Inputs:
         ]
         wanted = {
             config.prompt_column,
+            *CONVERSATION_COLUMNS,
             *template_fields(config.prompt_template or ""),
             *(name for name, _, _ in columns),
         }

@@ -14,6 +14,7 @@ from transformers.trainer_utils import TrainOutput
 from llmrl.config import TrainingConfig
 from llmrl.config.options import refuse_unknown
 from llmrl.config.training import REWARD_MODEL_BETA
+from llmrl.data.files import is_file_list
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
@@ -129,7 +130,9 @@ class Trainer:
             "tools": _recorded(tools),
             "environment_factory": _recorded(environment_factory),
             **{
-                name: "<rows, passed in Python>" if isinstance(rows, list | tuple) else _recorded(rows)
+                name: "<rows, passed in Python>"
+                if isinstance(rows, list | tuple) and not is_file_list(rows)
+                else _recorded(rows)
                 for name, rows in (("train_dataset", train_dataset), ("eval_dataset", eval_dataset))
             },
         }
@@ -194,7 +197,9 @@ class Trainer:
             lines.append(f"Leaving out {survey.evaluated} of the first {survey.rows} rows, whose prompts are held out.")
         if survey.skipped:
             lines.append(f"Skipping {survey.skipped} of the first {survey.rows} rows, which do not fit the context.")
-        return "\n".join(lines)
+        shown = survey.first_prompt
+        shown = shown if len(shown) <= 1000 else f"{shown[:600]} [...] {shown[-400:]}"
+        return "\n".join([*lines, f"The first prompt, as the model reads it: {shown!r}"])
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Metrics on `eval_dataset` or else the run's held-out prompts, with the change since training began."""

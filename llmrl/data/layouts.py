@@ -1,0 +1,98 @@
+"""Other toolkits' layouts of a row, read as our own: a prompt, and an `answer` for the rewards."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from llmrl.errors import UsageError
+from llmrl.types import Message, Prompt
+
+# Where fine-tuning sets keep a whole conversation.
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
+_PICTURE_COLUMN = re.compile(r"(?i)(?:image|img|picture|photo)s?(?:[_ ](?:path|url|file|filename)s?)?")
+_PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)\b|^data:image/|^https?://")
+
+
+def parsed_cell(value: Any) -> Any:
+    """A list or mapping that a CSV file holds as JSON, or as the repr that pandas writes. Other values stay."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        # NumPy prints an array's items without commas between them.
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(re.sub(r"\}\r?\n\s*\{", "}, {", value.strip()))
+    return value
+
+
+def is_message(turn: Any) -> bool:
+    return (
+        isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and ("content" in turn or "tool_calls" in turn)
+    )
+
+
+def _message(turn: Any) -> Any:
+    if not isinstance(turn, Mapping):
+        return turn
+    if "role" not in turn and isinstance(turn.get("from"), str) and "value" in turn:
+        turn = {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn["value"]}
+    if not isinstance(parts := turn.get("content"), list):
+        return turn
+    return {**turn, "content": "".join(map(_text_of, parts))}
+
+
+def _text_of(part: Any) -> str:
+    is_text = isinstance(part, Mapping) and part.get("type") in ("text", "input_text", "output_text", None)
+    if not isinstance(text := part.get("text") if is_text else part, str):
+        raise UsageError("This row has images or other media, and llmrl trains on text alone.")
+    return text
+
+
+def as_prompt(value: Any) -> Prompt:
+    if isinstance(value, str) and _CHAT_AS_TEXT.match(value) and isinstance(value := parsed_cell(value), str):
+        raise UsageError(f"The prompt starts like a list of messages, but is not valid JSON: {value!r:.80}.")
+    prompt = [_message(turn) for turn in value] if isinstance(value, list | tuple) else value
+    if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(is_message, prompt)))) or not prompt:
+        raise UsageError(f"A prompt must be text, or messages with a role and content, not {value!r:.80}.")
+    return prompt
+
+
+def without_gold_reply(prompt: Prompt, column: str) -> tuple[Prompt, Message | None]:
+    """A conversation ends with the reply to learn. Only in a column of prompts is that a start to continue."""
+    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" or "prompt" in column.lower():
+        return prompt, None
+    if len(prompt) == 1:
+        raise UsageError(f"{column!r} holds a reply, but nothing that it answers.")
+    return prompt[:-1], prompt[-1]
+
+
+def with_answer(row: Mapping[str, Any], gold_reply: Message | None) -> Mapping[str, Any]:
+    """verl keeps the gold answer in `reward_model.ground_truth`. A row's own `answer` wins."""
+    if "answer" in row:
+        return row
+    if isinstance(verl := parsed_cell(row.get("reward_model")), Mapping) and "ground_truth" in verl:
+        return {**row, "answer": verl["ground_truth"]}
+    return row if gold_reply is None else {**row, "answer": gold_reply.get("content")}
+
+
+def picture_column(row: Mapping[str, Any]) -> str | None:
+    """One that holds pictures or their paths. Text such as a Docker image's name does not count."""
+
+    def is_picture(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(is_picture, value))
+        return bool(_PICTURE.search(value)) if isinstance(value, str) else not isinstance(value, int | float | None)
+
+    return next(
+        (name for name, value in row.items() if _PICTURE_COLUMN.fullmatch(str(name)) and is_picture(value)), None
+    )

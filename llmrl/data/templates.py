@@ -1,0 +1,58 @@
+"""`prompt_template`, whose fields are filled from a row's columns."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llmrl.data.layouts import parsed_cell
+from llmrl.errors import UsageError
+
+_NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
+_STEP = r"""\[(?P<index>-?\d+)\]|\[['"]?(?P<key>[^\]'"{}]+)['"]?\]|\.(?P<attribute>\w+)"""
+# JSON examples, sets and the arguments of LaTeX commands, as in \boxed{answer}, are no fields and need no escaping.
+_PART = re.compile(
+    rf"(?P<latex>\\(?!n[A-Z])[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+)|\{{\{{(?P<escaped>[^{{}}]*)\}}\}}"
+    rf"|\{{(?P<field>(?P<column>{_NAME})(?P<path>(?:{_STEP})*)(?::(?P<form>[-+<>^,_.\d]*\d[-+<>^,_.\dA-Za-z%]*))?)\}}"
+    r"|\{(?P<other>[^{}\n]+)\}"
+)
+
+
+def template_fields(template: str) -> list[str]:
+    """The columns that it may read."""
+    return [name for part in _PART.finditer(template) if (name := part["column"] or part["other"])]
+
+
+def filled(template: str, row: Mapping[str, Any]) -> str:
+    def fill(part: re.Match[str]) -> str:
+        if part["escaped"] is not None:
+            return f"{{{part['escaped']}}}"
+        # A column's own name may hold anything, as "Price (USD)" does.
+        if (whole := part["field"] or part["other"]) in row:
+            return _text(row[whole], whole)
+        if part["field"] is None:
+            return part[0]
+        if part["column"] not in row:
+            raise UsageError(
+                f"There is no column {part['column']!r}, only {', '.join(map(repr, row))}. "
+                f"For plain braces in prompt_template, write {{{part[0]}}}."
+            )
+        value = row[part["column"]]
+        try:
+            for step in re.finditer(_STEP, part["path"]):
+                value = parsed_cell(value)
+                if isinstance(value, str):
+                    raise TypeError(f"{value!r:.40} is plain text")
+                value = value[int(step["index"]) if step["index"] else step["key"] or step["attribute"]]
+            return _text(value, whole, part["form"] or "")
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"Cannot fill {part[0]} in prompt_template: {type(error).__name__}: {error}.") from None
+
+    return _PART.sub(fill, template)
+
+
+def _text(value: Any, field: str, form: str = "") -> str:
+    if value is None:
+        raise UsageError(f"{field!r}, which prompt_template uses, has no value.")
+    return format(value, form)
