@@ -1,6 +1,7 @@
 """A run's options from a YAML file and flags, without importing torch."""
 
 import argparse
+import glob
 import json
 import re
 from dataclasses import fields
@@ -66,6 +67,17 @@ def _split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     return _read_yaml(found.config) if found.config else {}, flags
 
 
+def _rooted(value: Any, folder: Path) -> Any:
+    """With each path, glob and file.py:name that is found in `folder` made absolute."""
+    if isinstance(value, list):
+        return [_rooted(item, folder) for item in value]
+    if isinstance(value, dict):
+        return {name: item if name == "args" else _rooted(item, folder) for name, item in value.items()}
+    if not isinstance(value, str) or not value:
+        return value
+    return str(folder / value) if glob.glob(re.sub(r"(?<=\.py):[\w.]+$", "", value), root_dir=folder) else value
+
+
 def _text_or_null(value: Any) -> Any:
     """Takes a flag's text as it is. Read as YAML, a prompt that starts with # would be a comment."""
     return None if value == "null" else value
@@ -102,15 +114,25 @@ def config_class_for(argv: list[str]) -> type[TrainingConfig]:
 
 
 def parse(
-    command: str, description: str, config_class: type[TrainingConfig], extra: Extra, argv: list[str]
+    command: str,
+    description: str,
+    config_class: type[TrainingConfig],
+    extra: Extra,
+    argv: list[str],
+    paths_from: Path | None = None,
 ) -> tuple[dict[str, Any], Any]:
-    """The inputs and `extra` options by name, and the config. Flags win over the file, and both over a preset."""
+    """The inputs and `extra` options by name, and the config. Flags win over the file, and both over a preset.
+
+    The file's inputs are looked for in `paths_from` first.
+    """
     own = INPUTS | extra
     options = own | {
         field.name: (field.type, f"{field.metadata['help']} (default: {yaml.safe_dump([field.default])[2:-1]})")
         for field in fields(config_class)
     }
     settings, flags = _split_config(argv)
+    if paths_from is not None:
+        settings |= {name: _rooted(settings[name], paths_from) for name in INPUTS if name in settings}
     flagged = _flag_names(flags)
     for name, value in settings.items():
         if ", passed in Python>" in str(value) and name not in flagged and (name, command) != ("peft_config", "eval"):

@@ -29,5 +29,5 @@ def main(argv: list[str]) -> int:
     for finding in preflight(trainer, all_rows=bool(all_rows)):
         display.say(f"{finding.level:5} {finding.text}", style={"warn": "yellow", "FAIL": "red"}.get(finding.level))
         failed |= finding.level == "FAIL"
-    display.say("This run cannot learn as it is." if failed else "This run can learn.")
+    display.say("This run cannot learn its task as it is." if failed else "This run can learn.")
     return int(failed)

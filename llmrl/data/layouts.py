@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -45,7 +46,11 @@ def _message(turn: Any) -> Any:
     if not isinstance(turn, Mapping):
         return turn
     if "role" not in turn and isinstance(turn.get("from"), str) and "value" in turn:
-        turn = {"role": _SHAREGPT_ROLES.get(turn["from"].lower(), turn["from"].lower()), "content": turn["value"]}
+        turn = {"role": turn["from"], "content": turn["value"]}
+    # A template would take "Assistant" for another speaker, or pass over the turn.
+    if isinstance(role := turn.get("role"), str):
+        role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
+        turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role) or None}
     if not isinstance(parts := turn.get("content"), list):
         return turn
     return {**turn, "content": "".join(map(_text_of, parts))}

@@ -77,9 +77,7 @@ class TaskReader:
                 raise UsageError("prompt_template gives an empty prompt.")
         row = layouts.with_answer(row, gold_reply)
         for column, user in self.needed_columns:
-            _require(
-                row, column, f"{user} reads it. To point it at another column, give it `args: {{{column}: NAME}}`."
-            )
+            _require(row, column, f"{user} reads it. To point it at another column, use `columns` beside its `name`.")
         prompt, tools = self._as_chat(prompt), self.tools_for(row)
         text = self.chat.render(prompt, tools=tools)
         if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:

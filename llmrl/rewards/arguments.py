@@ -1,6 +1,6 @@
 """What a reward is called with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -33,9 +33,13 @@ def _separate(values: Sequence[Any]) -> list[Any]:
     return [own for run in runs for own in own_copies(run[0], len(run))]
 
 
-def row_arguments(rows: Sequence[Row], takes: Callable[[str], bool]) -> dict[str, list[Any]]:
+def row_arguments(
+    rows: Sequence[Row], takes: Callable[[str], bool], pointers: Mapping[str, tuple[str, bool]]
+) -> dict[str, list[Any]]:
     """The lists that a reward takes, with an entry for each row. Nothing in them is shared with any other entry."""
     columns = dict.fromkeys(name for task, _ in rows for name in task.columns)
-    lists = {name: [task.columns.get(name) for task, _ in rows] for name in columns if takes(name)}
+    sources = {name: name for name in columns if takes(name)}
+    sources |= {name: column for name, (column, _) in pointers.items() if column in columns}
+    lists = {name: [task.columns.get(column) for task, _ in rows] for name, column in sources.items()}
     lists |= {name: [read(*row) for row in rows] for name, read in _READERS.items() if takes(name)}
     return {name: _separate(values) for name, values in lists.items()}

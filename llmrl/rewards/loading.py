@@ -1,8 +1,11 @@
 """From the many ways to name a reward to one kind of object."""
 
+import inspect
+import re
+from annotationlib import Format
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +32,8 @@ PROVIDED = (
     "log_extra",
     "environments",
 )
+_LISTED = re.compile(r"(?:\w+\.)*(?:list|List|Sequence)\b")
+_NAMES_A_COLUMN = re.compile(r"col|key|field|name")  # Such an argument wants the name itself.
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,15 @@ class Reward:
     name: str
     function: Callable[..., Any]
     weight: float
+    # By argument, the column that it reads in place of its namesake, and whether that column has to exist.
+    pointers: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
 
     @property
     def columns(self) -> dict[str, bool]:
         """The dataset columns that it names, each with whether it is required."""
         named, _ = self._declared
-        return {name: required for name, required in named.items() if name not in PROVIDED}
+        own = {name: required for name, required in named.items() if name not in (*PROVIDED, *self.pointers)}
+        return own | dict(self.pointers.values())
 
     @cached_property
     def _declared(self) -> tuple[dict[str, bool], bool]:
@@ -59,13 +67,31 @@ def load_rewards(specs: Any, weights: Sequence[float] | None) -> list[Reward]:
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(specs)} rewards.")
     functions = [_function(spec) for spec in specs]
     rewards = [
-        Reward(_name(function), function, weight) for function, weight in zip(functions, weights or [1.0] * len(specs))
+        Reward(_name(function), function, weight, _pointers(spec, function))
+        for spec, function, weight in zip(specs, functions, weights or [1.0] * len(specs))
     ]
     uses = Counter(reward.name for reward in rewards)
     return [
         reward if uses[reward.name] == 1 else replace(reward, name=f"{reward.name}_{number}")
         for number, reward in enumerate(rewards, 1)
     ]
+
+
+def _pointers(spec: Any, function: Any) -> dict[str, tuple[str, bool]]:
+    """Those under `columns`, and any of `args` that gives text where the function wants a column."""
+    if not isinstance(spec, Mapping):
+        return {}
+    stated = dict(spec.get("columns") or {})
+    _check_options(function, stated)
+    pointers = {name: (str(column), True) for name, column in stated.items()}
+    if isinstance(function, partial):
+        for name, parameter in inspect.signature(function.func, annotation_format=Format.STRING).parameters.items():
+            column, kind = function.keywords.get(name), parameter.annotation
+            wants_list = kind is not parameter.empty and _LISTED.match(kind) is not None
+            may_want_list = kind is parameter.empty and not _NAMES_A_COLUMN.search(name)
+            if isinstance(column, str) and parameter.default is parameter.empty and (wants_list or may_want_list):
+                pointers.setdefault(name, (column, wants_list))
+    return pointers
 
 
 def _name(function: Any) -> str:
@@ -77,7 +103,7 @@ def _name(function: Any) -> str:
 def _function(spec: Any) -> Callable[..., Any]:
     options: dict[str, Any] = {}
     if isinstance(spec, Mapping):
-        if "name" not in spec or set(spec) - {"name", "args"}:
+        if "name" not in spec or set(spec) - {"name", "args", "columns"}:
             raise UsageError(f"A reward with arguments is written {{name: ..., args: {{...}}}}, not {spec}.")
         spec, options = spec["name"], dict(spec.get("args") or {})
     if is_reference(spec):

@@ -59,7 +59,8 @@ class _Call:
             others["environments"] = list(environments)
         if reward.takes("trainer_state"):
             others["trainer_state"] = own_copy(trainer_state)
-        self._arguments = row_arguments(rows, reward.takes) | {n: v for n, v in others.items() if reward.takes(n)}
+        self._arguments = row_arguments(rows, reward.takes, reward.pointers)
+        self._arguments |= {name: value for name, value in others.items() if reward.takes(name)}
         self._function, self._timeout, self._deadline = reward.function, timeout, time.monotonic() + timeout
         self._future = start_async(reward.function, **self._arguments) if is_async(reward.function) else None
 

@@ -35,6 +35,8 @@ def newest_weights(source: Path) -> tuple[Path, dict[Path, str]]:
     """In a run's folder, or `source` itself if that is a model. Also what is wrong with any newer ones."""
     folder, final = RunFolder(source), source / "final"
     checkpoint, damaged = folder.newest_whole_checkpoint()
+    if checkpoint is None and not (damaged or holds_model(final) or holds_model(source)):
+        raise UsageError(f"{source} holds no model: neither its own, nor a final/ or a checkpoint.")
     if checkpoint is None or (holds_model(final) and _is_newer(final, checkpoint, folder)):
         model = final if holds_model(final) or damaged else source
         damage = find_damage(model) if model.is_dir() else None

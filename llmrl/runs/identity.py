@@ -56,7 +56,10 @@ def data_identity(train_fingerprint: str, eval_tasks: Sequence[Task], tokenizer:
 def code_identity(rewards: Sequence[Reward], specs: Any, world: World | None) -> Inputs:
     """`specs` are the rewards as the user gave them."""
     listed = specs if isinstance(specs, list | tuple) else [specs]
-    options = [spec.get("args") or {} if isinstance(spec, Mapping) else {} for spec in listed]
+    options = [
+        {**(spec.get("args") or {}), "columns": spec.get("columns")} if isinstance(spec, Mapping) else {}
+        for spec in listed
+    ]
     guests = (
         [*world.tools.items(), *((kind or "the environment", f) for kind, f in world.factories.items())]
         if world

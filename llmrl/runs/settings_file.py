@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from llmrl.redaction import redacted
 # The second name is for a folder in which the user has a config.yaml of their own.
 NAMES = ("config.yaml", "llmrl_config.yaml")
 _HEADER = "# Written by llmrl, checksum "
+_PATHS = "# Relative paths start from "
 
 
 def _header(body: str) -> str:
@@ -35,6 +37,16 @@ def is_resolved(settings: Any) -> bool:
 
 def _read(file: Path) -> str:
     return file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+
+
+def find(folder: Path) -> Path | None:
+    return next((folder / name for name in reversed(NAMES) if (folder / name).is_file()), None)
+
+
+def working_directory(file: Path) -> Path | None:
+    """Where the run was started."""
+    found = re.search(rf'(?m)^{_PATHS}(".*")$', _read(file))
+    return Path(json.loads(found[1])) if found else None
 
 
 def describes_a_run(folder: Path) -> bool:
@@ -66,7 +78,7 @@ def _dumped(settings: Mapping[str, Any]) -> str:
 def write(folder: Path, settings: Mapping[str, Any]) -> None:
     first, second = (folder / name for name in NAMES)
     file = first if not first.exists() or first in own_files(folder) else second
-    body, partial = _dumped(settings), folder / ".config.partial"
+    body, partial = f"{_PATHS}{json.dumps(str(Path.cwd()))}\n{_dumped(settings)}", folder / ".config.partial"
     partial.write_text(f"{_header(body)}\n{body}", encoding="utf-8")
     partial.replace(file)
     if file == first:

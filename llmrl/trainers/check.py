@@ -4,27 +4,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from statistics import median
-from typing import Literal, NamedTuple
 
 import torch
 
 from llmrl import rewards as built_in
+from llmrl.calls import declared_arguments
 from llmrl.errors import UsageError
 from llmrl.models.hardware import peak_memory
 from llmrl.reporting.diagnosis import has_signal
 from llmrl.rewards.scoring import Scorer
 from llmrl.runs.state import Position
+from llmrl.trainers.cheats import Cheater, Trial, gold_column, written_reply
+from llmrl.trainers.findings import Finding
 from llmrl.trainers.loop import Experience
 from llmrl.trainers.trainer import Trainer
 from llmrl.types import Episode
 
-_GOLD_ROWS = 64
+_GOLD_ROWS, _CHEATED_ROWS = 64, 16
 _MAX_SAMPLER_GAP = 0.2
-
-
-class Finding(NamedTuple):
-    level: Literal["ok", "warn", "FAIL"]
-    text: str
 
 
 def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
@@ -38,6 +35,7 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     yield Finding("ok", f"The first prompt, as the model reads it:\n{experience.groups[0].opening.rendered}")
     yield Finding("ok", f"A reply: {experience.groups[0].episodes[0].text[:300]!r}")
     yield from _signal(trainer, experience)
+    yield from _cheats(trainer, experience)
     yield from _agreement(trainer, [episode for episode in experience.groups[0].episodes if episode.num_actions][:4])
 
     _, metrics = trainer.loop.learn(position, experience)
@@ -69,22 +67,31 @@ def _gold_answers(trainer: Trainer) -> Iterator[Finding]:
     """Offers each row's gold answer as the reply, to every reward that reads one."""
     tasks, _ = trainer.schedule.draw(0, min(_GOLD_ROWS, trainer.survey.rows))
     for reward in trainer.rewards:
-        named = [column for column in reward.columns if column in tasks[0].columns]
-        if len(named) != 1 or not isinstance(tasks[0].columns[named[0]], str | int | float):
+        if (column := gold_column(reward, tasks[0])) is None:
             continue
-        rows = []
-        for task in tasks:
-            text = str(task.columns[named[0]])
-            ids = tuple(trainer.processing_class(text, add_special_tokens=False)["input_ids"])
-            rows.append((task, Episode(task.prompt_ids, ids, (), (), [{"role": "assistant", "content": text}], "stop")))
+        rows = [(task, written_reply(task, str(task.columns[column]), trainer.processing_class)) for task in tasks]
         scores, _ = Scorer([replace(reward, weight=1.0)], trainer.args.reward_timeout, 1.0).score(rows, trainer.state)
         refused = [task for task, score in zip(tasks, scores) if (score.reward or 0) < trainer.args.pass_threshold]
-        text = f"{reward.name} accepts {len(tasks) - len(refused)} of {len(tasks)} gold answers from {named[0]!r}."
+        text = f"{reward.name} accepts {len(tasks) - len(refused)} of {len(tasks)} gold answers from {column!r}."
         if refused:
-            text += f" It refuses row {refused[0].row}'s, {refused[0].columns[named[0]]!r:.100}."
+            text += f" It refuses row {refused[0].row}'s, {refused[0].columns[column]!r:.100}."
         # A user's own reward may rightly ask for more than the bare answer.
         hopeless = len(refused) == len(tasks) and reward.name in built_in.__all__
         yield Finding("FAIL" if hopeless else "warn" if refused else "ok", text)
+
+
+def _cheats(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
+    groups = experience.groups[:_CHEATED_ROWS]
+    trials = [Trial(group.opening, [episode for episode in group.episodes if not episode.error]) for group in groups]
+    if not any(episode.interaction for episode in groups[0].episodes):
+        more, _ = trainer.schedule.draw(experience.cursor, _CHEATED_ROWS - len(trials))
+        trials = list({trial.task.row: trial for trial in [*map(Trial, more), *trials]}.values())
+    args = trainer.args
+    cheater = Cheater(trials, trainer.processing_class, trainer.state, args.reward_timeout, args.pass_threshold)
+    for reward in trainer.rewards:
+        # One that needs the environments judges what was done there, not what the reply says.
+        if reward.weight and not declared_arguments(reward.function)[0].get("environments"):
+            yield from cheater.findings(reward)
 
 
 def _signal(trainer: Trainer, experience: Experience) -> Iterator[Finding]:

@@ -52,9 +52,26 @@ def test_train_then_repeat_resume_evaluate_and_report(options, model_folder, cap
 
     scoring = ["--model", "run/final", "--baseline", model_folder, "--output", "scores.json"]
     assert main(["eval", "--config", "run/config.yaml", *scoring]) == 0
-    assert {"step": 3, **json.loads(Path("scores.json").read_text())} == read_log("run", "evaluations")[-1]
+    scores = json.loads(Path("scores.json").read_text())
+    assert len(scores.pop("prompts")) == 1 and {"step": 3, **scores} == read_log("run", "evaluations")[-1]
     assert main(["report", "run", "again", "-o", "page.html"]) == 0
     assert read_log("run", "completions")[-1]["prompt"] in Path("page.html").read_text()
+
+
+def test_eval_takes_a_runs_folder_from_anywhere_and_keeps_every_reply(options, monkeypatch, capsys):
+    main(["grpo", *options, "--eval_size", "2"])
+    logged = read_log("run", "evaluations")[-1]
+    monkeypatch.chdir("run")
+    Path("rewards.py").write_text("raise AssertionError")
+    assert main(["eval", "."]) == main(["eval", ".", "--eval_size", "1"]) == 0
+    results = json.loads(Path("eval-1.json").read_text())
+    replies = [reply for prompt in results["prompts"] for reply in prompt["completions"]]
+    assert {prompt["prompt"] for prompt in results["prompts"]} < {"A?", "B?", "C?"}
+    assert sum(reply["reward"] for reply in replies) / 2 == results["eval_reward"] == logged["eval_reward"]
+    assert [reply["turns"][0]["role"] for reply in replies] == ["assistant"] * 2
+    assert json.loads(Path("eval-2.json").read_text())["eval_prompts"] == 1
+    assert main(["eval", "final"]) == 2
+    assert "not a run's folder" in capsys.readouterr().err
 
 
 def test_export_merges_an_adapter(options):

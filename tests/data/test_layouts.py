@@ -13,8 +13,12 @@ import pytest
 from llmrl import GRPOConfig, UsageError
 from llmrl.cli.arguments import parse
 from llmrl.data.templates import filled
+from llmrl.rewards.loading import load_rewards
+from llmrl.rewards.scoring import Scorer
+from llmrl.trainers.cheats import written_reply
 from llmrl.trainers.inputs import Inputs
-from tests.tiny import spied_run
+from llmrl.types import Task
+from tests.tiny import make_tokenizer, spied_run
 
 PAIRS = [("What is 2, doubled?", "4"), ('Say "hi"\nnow', "007")]
 CLEAN = [{"prompt": [{"role": "user", "content": question}], "answer": answer} for question, answer in PAIRS]
@@ -42,6 +46,7 @@ LAYOUTS = {
     "fine-tuning": lambda q, a: {"messages": turns(q, a)},
     "typed parts": lambda q, a: {"messages": turns(parts(q), parts(a))},
     "ShareGPT": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "typed roles": lambda q, a: {"messages": [{"role": "User ", "content": q}, {"role": "ASSISTANT", "content": a}]},
     "verl": lambda q, a: {"prompt": turns(q, a)[:1], "reward_model": {"style": "rule", "ground_truth": a}},
     "with its own answer": lambda q, a: {"messages": turns(q, "Working..."), "answer": a},
 }
@@ -200,3 +205,40 @@ def test_a_column_of_pictures_is_named_unless_it_is_used(read, extra):
         read([TEXT[0] | extra])
     assert read([TEXT[0] | extra], prompt_template=f"Name {{{name}}}")
     assert read([TEXT[0] | {name: "python:3.15"}]) == read(TEXT[:1])
+
+
+def graded(texts, answer, **others):
+    return [float(gold) for gold in answer]
+
+
+def by_name(texts, column, **others):
+    return [float(gold) for gold in others[column]]
+
+
+def counting(texts, word):
+    return [len(word)] * len(texts)
+
+
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [
+        ({"name": graded, "args": {"answer": "solution"}}, 7),
+        ({"name": graded, "columns": {"answer": "solution"}}, 7),
+        ({"name": by_name, "args": {"column": "solution"}}, 7),
+        ({"name": counting, "args": {"word": "four"}}, 4),
+        ({"name": "regex_reward", "args": {"pattern": "solution"}}, 0),
+    ],
+)
+def test_a_reward_can_be_pointed_at_any_column(tmp_path, reward, expected):
+    trainer, _ = spied_run(tmp_path, rewards=reward, rows=[{"prompt": "a", "solution": "7", "answer": "1"}])
+    assert trainer.state.log_history[0]["reward"] == expected
+
+
+@pytest.mark.parametrize("place", ["args", "columns"])
+def test_a_verifier_reads_the_column_that_it_is_pointed_at(read, place):
+    (reward,) = load_rewards({"name": "math_reward", place: {"answer": "solution"}}, None)
+    task = Task(1, "p", "p", (1,), {"solution": "85"})
+    (score,), _ = Scorer([reward], 10, 0).score([(task, written_reply(task, "85", make_tokenizer()))], None)
+    assert score.reward == 1
+    with pytest.raises(UsageError, match="no column 'solution'"):
+        read(TEXT, {"name": "math_reward", place: {"answer": "solution"}})
