@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from llmrl.errors import RunError, UsageError
+from llmrl.progress import expendable_output
 from llmrl.reporting.display import printable
 
 _COMMANDS = {
@@ -25,8 +26,13 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+    with expendable_output():
+        return _run(command, argv[1:])
+
+
+def _run(command: str, argv: list[str]) -> int:
     try:
-        return importlib.import_module(f"llmrl.cli.{command}").main(argv[1:]) or 0
+        return importlib.import_module(f"llmrl.cli.{command}").main(argv) or 0
     except (UsageError, RunError) as error:
         sys.last_exc = error  # As for any uncaught error, so that a rank does not wait for the others as it exits.
         # The message may quote a dataset or a model.

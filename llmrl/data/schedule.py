@@ -12,6 +12,7 @@ from typing import Any
 import datasets
 import numpy as np
 
+from llmrl.calls import exit_as_error
 from llmrl.config import TrainingConfig
 from llmrl.data.tasks import NumberedRow, TaskReader
 from llmrl.errors import UsageError
@@ -149,6 +150,7 @@ class Schedule:
     def epochs(self, cursor: int) -> float:
         return 0.0 if self._stream else cursor / len(self._dataset)
 
+    @exit_as_error("The dataset")
     def draw(self, cursor: int, size: int) -> tuple[list[Task], int]:
         """The next `size` tasks from `cursor` on, and the cursor after them."""
         if cursor != self._cursor:
