@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 SENTENCE_END = re.compile(r"[.!?](?=\s)|[\n。]")
+WINDOW = 120  # Characters on either side of a mention.
 
-_WINDOW = 120
 _MARKUP = re.compile(r"[*$`]|\\[()\[\]]|</?answer>|\\q?quad|\\text\s*+\{|\}")
 # Words that only lead up to a value, as in "or it could also be 19".
 _LEAD_IN = (
@@ -71,16 +71,16 @@ class Mention:
 
 
 def before(text: str, mention: Mention) -> str:
-    return _plain(text[max(0, mention.start - _WINDOW) : mention.start])
+    return _plain(text[max(0, mention.start - WINDOW) : mention.start])
 
 
 def after(text: str, mention: Mention) -> str:
-    return _plain(text[mention.end : mention.end + _WINDOW])
+    return _plain(text[mention.end : mention.end + WINDOW])
 
 
 def between(text: str, first: Mention, second: Mention) -> str | None:
     """None where they are too far apart to belong together."""
-    return _plain(text[first.end : second.start]) if second.start - first.end <= _WINDOW else None
+    return _plain(text[first.end : second.start]) if second.start - first.end <= WINDOW else None
 
 
 def sentence_around(text: str, mention: Mention) -> tuple[str, str]:

@@ -99,7 +99,8 @@ def stated_answers(text: str, expected: Expected = Expected(), *, directly: bool
     marks = list(_MARK.finditer(text))
     if not marks:
         return []
-    mentions = formulas(text, 0, marks[0].start())
+    # Earlier working is too far away to be listed with the answer, and reading it would take most of the time.
+    mentions = formulas(text, max(0, marks[0].start() - commitment.WINDOW), marks[0].start())
     chosen = None
     for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(text)]):
         start = end - len(text[mark.end() : end].lstrip())

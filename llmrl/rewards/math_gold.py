@@ -73,10 +73,11 @@ def _answer(text: str) -> str | None:
     if not re.search(r"\d", text) or not any(has_words(value.latex) for value in values):
         return text
     found = [formula for formula in formulas(text) if re.search(r"\d", formula.value)]
-    if (
-        found
-        and len(last_list(text, found)) == len(found)
-        and (len(found) > 1 or read_values(found[0].value)[0].number)
-    ):
+    if not found:
+        return text
+    # `She has 18 eggs.` gives the answer 18, while `all multiples of 3` does not give 3.
+    gives_value = found[0].start == 0 or (text[0].isupper() and text.endswith("."))
+    if gives_value and len(last_list(text, found)) == len(found):
         return ", ".join(formula.value for formula in found)
-    return text if len(found) < 2 or not re.search(r"[A-Za-z]{2} [A-Za-z]{2}", text) else None
+    is_prose = len(found) > 1 and re.search(r"[A-Za-z]{2} [A-Za-z]{2}", text)
+    return None if is_prose else text

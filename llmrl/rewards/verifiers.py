@@ -109,7 +109,8 @@ def _rows(
 
 
 def _gold_texts(gold: Any) -> list[str]:
-    if isinstance(gold, list | tuple) or getattr(gold, "ndim", 0):
+    is_array = getattr(gold, "ndim", 0) > 0
+    if is_array or isinstance(gold, list | tuple):
         return [text for entry in gold for text in _gold_texts(entry)]
     # NaN, the only value unequal to itself, is how pandas marks a missing answer.
     if not isinstance(gold, str | numbers.Number) or gold != gold:

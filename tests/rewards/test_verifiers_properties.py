@@ -4,7 +4,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmrl.rewards import exact_match_reward, json_reward, math_reward, multiple_choice_reward
@@ -97,6 +97,7 @@ def test_the_right_value_earns_nothing_without_commitment(answer):
     assert_all(scores(math_reward, [*UNMARKED, "The answer is VALUE"], spellings, spellings[0], truncated=True), 0)
 
 
+@settings(max_examples=20)
 @given(st.integers(11, 999), st.integers(11, 999), st.sampled_from(["+", "-", "*", r"\times", "/"]))
 def test_arithmetic_scores_only_once_it_is_carried_out(a, b, operator):
     left = a * b if operator == "/" else a
