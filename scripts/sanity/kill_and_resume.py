@@ -68,7 +68,7 @@ def damage(folder, draw):
 def main(kills, scratch):
     steps, moments = 6 * kills, random.Random(0)
     unbroken, killed = scratch / "unbroken", scratch / "killed"
-    make_trainer(scratch / "warm", "ppo", **OPTIONS).train()
+    make_trainer(scratch / "warm", "ppo", eval_dataset=HELD_OUT[:2], **OPTIONS).train()
     child, began = start(unbroken, steps), time.perf_counter()
     assert os.waitpid(child, 0)[1] == 0
     step_seconds = (time.perf_counter() - began) / steps
