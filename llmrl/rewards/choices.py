@@ -31,6 +31,9 @@ def picked_options(reply: str, letters: str, prompt: str = "", *, cut: bool = Fa
     """The option that a reply commits to; several if it lists them, none if it names none."""
     if (tagged := last_tagged(reply)) is not None:
         return [option for text in tagged for option in picked_options(text, letters)]
+    # A limit of a token or two is a usual way to ask for just the letter.
+    if cut and (option := lone_option(reply, letters)):
+        return [option]
     text = reply.replace("**", "")
     boxed = commitment.last_list(text, [box for box in boxes(text, cut=cut) if _opening_options(box.value, letters)])
     prose = commitment.finished_sentences(text) if cut else text

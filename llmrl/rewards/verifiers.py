@@ -13,8 +13,8 @@ from typing import Any
 
 from llmrl.errors import UsageError
 from llmrl.rewards.choices import lone_option, picked_options
-from llmrl.rewards.math_gold import read_gold
-from llmrl.rewards.math_grading import MathGrader
+from llmrl.rewards.maths.gold import read_gold
+from llmrl.rewards.maths.grading import MathGrader
 from llmrl.rewards.replies import conclusions, last_tagged
 from llmrl.rewards.verdicts import LogExtra, LogMetric, Verdict, scores
 

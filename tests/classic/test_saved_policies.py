@@ -51,3 +51,9 @@ def test_a_later_format_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     with pytest.raises(UsageError, match="newer llmrl"):
         classic.load_policy(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["tabular", "gaussian"])
+def test_a_format_2_policy_acts_as_it_did(kind):
+    policy, expected = classic.load_policy(FIXTURES.parents[1] / "format-2/classic" / kind), expected_of(kind)
+    np.testing.assert_allclose([policy.act(each) for each in expected["observations"]], expected["greedy"], atol=1e-5)

@@ -261,3 +261,8 @@ def test_bad_options_name_the_reward(reward, arguments):
 def test_importing_the_rewards_loads_nothing_heavy():
     code = "import sys, llmrl.rewards; print(sorted({'torch', 'transformers', 'sympy'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_choice_in_one_token_counts_although_the_limit_cut_it():
+    replies = ["B", " (b)", "B or", "Not B"]
+    assert multiple_choice_reward(replies, ["B"] * 4, truncated=[True] * 4) == [1, 1, 0, 0]

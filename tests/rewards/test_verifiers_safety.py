@@ -101,7 +101,7 @@ def test_a_reply_is_never_run(tmp_path):
 def test_the_worker_stops_sympy_from_evaluating_text(tmp_path):
     code = f"""
 import sympy
-from llmrl.rewards.math_worker import forbid_eval
+from llmrl.rewards.maths.worker import forbid_eval
 forbid_eval()
 print(sympy.sympify("12"))
 sympy.sympify("open({str(tmp_path / "ran")!r}, 'w')")

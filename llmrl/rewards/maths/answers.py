@@ -9,10 +9,10 @@ from itertools import chain, pairwise
 
 from llmrl.rewards import commitment
 from llmrl.rewards.commitment import SENTENCE_END, Mention, after, before, between
-from llmrl.rewards.math_notation import CURRENCY, has_words, spelling, tidy, unwrap
-from llmrl.rewards.math_numbers import DECIMAL, read_number
-from llmrl.rewards.math_units import leading_unit, split_unit, units_conflict
-from llmrl.rewards.math_values import NAME
+from llmrl.rewards.maths.notation import CURRENCY, has_words, spelling, tidy, unwrap
+from llmrl.rewards.maths.numbers import DECIMAL, read_number
+from llmrl.rewards.maths.units import leading_unit, split_unit, units_conflict
+from llmrl.rewards.maths.values import NAME
 from llmrl.rewards.replies import ANSWER_PHRASE, boxes, last_tagged
 
 _DELIMITED = "|".join(

@@ -1,4 +1,4 @@
-"""Finds the work that a formula leaves undone, such as `2 + 3` or a sum. Only `math_worker` imports this."""
+"""Finds the work that a formula leaves undone, such as `2 + 3` or a sum. Only `worker` imports this."""
 
 import re
 from collections.abc import Iterator

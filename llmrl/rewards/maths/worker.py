@@ -49,8 +49,8 @@ def main() -> None:
     _confine(int(sys.argv[1]))
     replies, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
-    sys.path.insert(0, str(Path(__file__).parents[2]))  # The copy of llmrl that started this script.
-    from llmrl.rewards.math_equality import equal, tighten_math_verify
+    sys.path.insert(0, str(Path(__file__).parents[3]))  # The copy of llmrl that started this script.
+    from llmrl.rewards.maths.equality import equal, tighten_math_verify
 
     forbid_eval()
     tighten_math_verify()

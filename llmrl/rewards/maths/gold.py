@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmrl.rewards.commitment import last_list
-from llmrl.rewards.math_answers import Expected, formulas, stated_answers
-from llmrl.rewards.math_notation import has_words, spelling, tidy, unwrap
-from llmrl.rewards.math_values import Value, read_values
+from llmrl.rewards.maths.answers import Expected, formulas, stated_answers
+from llmrl.rewards.maths.notation import has_words, spelling, tidy, unwrap
+from llmrl.rewards.maths.values import Value, read_values
 from llmrl.rewards.replies import boxes
 
 _MISSING = {"", "NA", "N/A", "NaN", "nan", "null", "None"}

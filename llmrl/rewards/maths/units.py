@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from llmrl.rewards.math_notation import SCALE_WORD, TEXT_COMMAND
-from llmrl.rewards.math_numbers import read_number
+from llmrl.rewards.maths.notation import SCALE_WORD, TEXT_COMMAND
+from llmrl.rewards.maths.numbers import read_number
 
 _PREFIXES = {"": "", "pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "deci": "d", "kilo": "k"}
 _PREFIXES |= {"mega": "M", "giga": "G"}

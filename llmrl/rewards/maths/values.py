@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from llmrl.rewards.math_notation import items, split_outside_brackets, unwrap
-from llmrl.rewards.math_numbers import Number, read_number
-from llmrl.rewards.math_units import split_unit
+from llmrl.rewards.maths.notation import items, split_outside_brackets, unwrap
+from llmrl.rewards.maths.numbers import Number, read_number
+from llmrl.rewards.maths.units import split_unit
 
 # `x`, `x_1`, `\theta`, `f(x)`
 NAME = re.compile(r"(?:[A-Za-z]|\\(?!pi|infty)[A-Za-z]++)(?:_(?:\w|\{[^{}]*+\}))?(?: ?\(\w\))?")

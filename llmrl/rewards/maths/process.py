@@ -1,4 +1,4 @@
-"""Keeps one `math_worker` running for this process, and replaces it when it is lost."""
+"""Keeps one `worker` running for this process, and replaces it when it is lost."""
 
 import atexit
 import json
@@ -15,7 +15,7 @@ class _Worker:
     def __init__(self) -> None:
         watched, self._lifeline = os.pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py")), str(watched)],
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(watched)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -4,13 +4,13 @@ import functools
 import re
 from collections.abc import Sequence
 
-from llmrl.rewards.math_answers import final_answers, formulas
-from llmrl.rewards.math_gold import Gold
-from llmrl.rewards.math_notation import spelling, tidy
-from llmrl.rewards.math_numbers import Number, rounds_to, same_number, with_e_notation
-from llmrl.rewards.math_process import LatexComparer
-from llmrl.rewards.math_units import units_conflict
-from llmrl.rewards.math_values import NAME, Value, read_values
+from llmrl.rewards.maths.answers import final_answers, formulas
+from llmrl.rewards.maths.gold import Gold
+from llmrl.rewards.maths.notation import spelling, tidy
+from llmrl.rewards.maths.numbers import Number, rounds_to, same_number, with_e_notation
+from llmrl.rewards.maths.process import LatexComparer
+from llmrl.rewards.maths.units import units_conflict
+from llmrl.rewards.maths.values import NAME, Value, read_values
 from llmrl.rewards.verdicts import Verdict
 
 _LATEX = LatexComparer()

@@ -1,4 +1,4 @@
-"""math-verify's comparison of two formulas, made stricter. Only `math_worker` imports this."""
+"""math-verify's comparison of two formulas, made stricter. Only `worker` imports this."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ import math_verify
 import sympy
 from math_verify import grader
 
-from llmrl.rewards.math_notation import split_outside_brackets
-from llmrl.rewards.math_numbers import rounds_to, with_e_notation
-from llmrl.rewards.math_work import leaves_work_undone
+from llmrl.rewards.maths.notation import split_outside_brackets
+from llmrl.rewards.maths.numbers import rounds_to, with_e_notation
+from llmrl.rewards.maths.work import leaves_work_undone
 
 # Its removal of units would turn `5t` and `18\text{ or 19}` into 5 and 18.
 _KEEP_UNITS = math_verify.LatexNormalizationConfig(malformed_operators=True, nits=True, units=False)
