@@ -3,17 +3,13 @@
 The CSV and JSON loaders of `datasets` infer types (`007` becomes 7) and fill in nested keys, so they are not used.
 """
 
-import bz2
 import csv
-import gzip
 import json
-import lzma
 import re
-import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from compression import zstd
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +18,7 @@ from llmrl.errors import UsageError
 
 Row = dict[str, Any]
 
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open, ".bz2": bz2.open, ".xz": lzma.open}
+DECOMPRESSORS = {".gz": "gzip", ".zst": "compression.zstd", ".bz2": "bz2", ".xz": "lzma"}
 _MAX_TITLE_LINES = 20
 
 
@@ -46,17 +42,15 @@ def _spellings(name: str) -> set[str]:
 
 def _lines(path: Path) -> Iterator[str]:
     # Decoding works in blocks, so a strict decoder could not say which line holds a bad byte.
-    with DECOMPRESSORS.get(path.suffix.lower(), open)(
-        path, "rt", encoding="utf-8-sig", errors="surrogateescape"
-    ) as file:
+    opener = import_module(DECOMPRESSORS.get(path.suffix.lower(), "io")).open
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         try:
-            for number, line in enumerate(file, 1):
-                try:
-                    line.encode()
-                except UnicodeEncodeError:
-                    raise UsageError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+            for number, line in enumerate(file, 1):  # noqa: B007
+                line.encode()
                 yield line
-        except (EOFError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
+        except UnicodeEncodeError:
+            raise UsageError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+        except Exception as error:  # Each decompressor has errors of its own.
             raise UsageError(f"{path} is damaged or cut short: {error}") from None
 
 

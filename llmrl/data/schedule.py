@@ -119,7 +119,7 @@ class Schedule:
         evaluated, first = 0, ""
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
         start: tuple[NumberedRow, ...] = ()
-        for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE, strict=False):
+        for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE):
             tasks = self.reader.read(chunk)
             first = first or "".join(task.rendered for task in tasks[:1])
             lengths += [len(task.prompt_ids) for task in tasks]

@@ -2,13 +2,13 @@
 
 import inspect
 import re
-from annotationlib import Format
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+lazy from annotationlib import Format
 
 import torch
 

@@ -211,7 +211,7 @@ class Scorer:
         self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], *, group_size: int, total: int
     ) -> Grades:
         """One rank's share of `total` rows. Pass every rank's result to `require_few_failures`."""
-        groups = list(batched(range(len(rows)), group_size, strict=True))
+        groups = list(batched(range(len(rows)), group_size))
         return _Grading(self, rows, trainer_state, environments, self._allowed(total)).run(groups)
 
     def require_few_failures(self, shares: Sequence[Grades]) -> None:

@@ -54,7 +54,7 @@ class Collector:
                 sampler = stack.enter_context(self.sampling())
             episodes, grades = zip(*self.ranks.gather(work))
         self.scorer.require_few_failures(grades)
-        scores = self.ranks.merge([list(batched(share.scores, size, strict=True)) for share in grades])
+        scores = self.ranks.merge([list(batched(share.scores, size)) for share in grades])
         groups = [Group(task, tuple(own), given) for task, own, given in zip(tasks, self.ranks.merge(episodes), scores)]
         return groups, _metrics(grades)
 
