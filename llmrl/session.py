@@ -101,7 +101,8 @@ class Session:
         )
 
         engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
-        self.sampler = Sampler(engine, self._chat, self.model, policy.traits.context)
+        self.context = policy.traits.context
+        self.sampler = Sampler(engine, self._chat, self.model, self.context)
         self._engine_version: int | None = None
         self._edits = edit_counts(self.model)
         self._rollouts = self._steps = 0
@@ -160,7 +161,7 @@ class Session:
         if not isinstance(reply, str) or len(reply) > MAX_CHARACTERS:
             raise UsageError(f"A reply is text of up to {MAX_CHARACTERS:,} characters, not {reply!r:.60}.")
         (task,) = self._tasks([prompt], 0)
-        ids, context = self._chat.encode_reply(task, reply, self.sampler.stop_ids), self.networks.policy.traits.context
+        ids, context = self._chat.encode_reply(task, reply, self.sampler.stop_ids), self.context
         if context is not None and len(task.prompt_ids) + len(ids) > context:
             raise UsageError(
                 f"A prompt of {len(task.prompt_ids)} tokens and a reply of {len(ids)} do not fit the model's "
@@ -171,8 +172,7 @@ class Session:
         )
 
     def _tasks(self, prompts: Sequence[Prompt | Mapping[str, Any]], room: int) -> list[Task]:
-        context = self.networks.policy.traits.context
-        own = {"name": "prompts", "chat": self._chat, "context": context, "max_completion_length": room}
+        own = {"name": "prompts", "chat": self._chat, "context": self.context, "max_completion_length": room}
         return self.args.select(TaskReader, **own, skip_long_prompts=False).read_prompts(prompts)
 
     # Scoring
@@ -254,21 +254,31 @@ class Session:
             targets[index] = replace(targets[index], reference_logprobs=logprobs)
         return targets
 
-    def optim_step(self, *, step: int | None = None) -> dict[str, float]:
+    def optim_step(self, *, ends_step: bool = True) -> dict[str, float]:
         """Applies and clears the gradients. If every advantage was 0, or a gradient is not finite, nothing moves.
 
-        Each call is a step of the learning-rate schedule, unless `step`, counted from 1, says where on it this is.
+        Each call is a step of the learning-rate schedule, unless `ends_step` says that more updates belong to this one.
         """
         if not self._gradients.losses:
             raise UsageError("There are no gradients to apply. Call forward_backward with at least one target first.")
         self._gradients.repair()
-        self._steps = self._steps + 1 if step is None else step
-        self.optimizer.seek(self._steps - 1)
         try:
-            return self.optimizer.update()
+            metrics = self.optimizer.update()
         finally:
             self.zero_grad()
             self._edits = edit_counts(self.model)
+        if ends_step:
+            self.set_finished_steps(self._steps + 1)
+        return metrics
+
+    def set_finished_steps(self, count: int) -> None:
+        """Moves to that place on the learning-rate schedule."""
+        self._steps = count
+        self.optimizer.seek(count)
+
+    @property
+    def next_learning_rate(self) -> float:
+        return self.optimizer.learning_rate
 
     def zero_grad(self) -> None:
         """Drops the gradients without applying them."""
@@ -287,6 +297,10 @@ class Session:
         with self.weights.in_model(changed=True):
             yield self.model
         self._edits = edit_counts(self.model)
+
+    def restore_model(self) -> None:
+        """Under FSDP2, makes `self.model` whole until the next step."""
+        self.weights.restore_model()
 
     def adopt_model(self) -> None:
         """Goes on from whatever `self.model` holds. Only edits through `.data` go unnoticed without this call."""

@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     quiet_loading()
 
     trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)
-    display, failed = Display(enabled=trainer.session.ranks.is_main), False
+    display, failed = Display(enabled=trainer.ranks.is_main), False
     for finding in preflight(trainer, all_rows=bool(all_rows)):
         display.say(f"{finding.level:5} {finding.text}", style={"warn": "yellow", "FAIL": "red"}.get(finding.level))
         failed |= finding.level == "FAIL"

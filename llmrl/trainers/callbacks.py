@@ -6,8 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
+from llmrl.distributed.ranks import Ranks
 from llmrl.errors import UsageError
-from llmrl.session import Session
+from llmrl.learner.optimizer import Optimizer
 
 logger = logging.getLogger("llmrl")
 
@@ -28,8 +29,21 @@ class _Arguments:
 
 
 class Callbacks:
-    def __init__(self, callbacks: Sequence[Any], config: Any, state: TrainerState, session: Session) -> None:
-        self._arguments, self._state, self._session = _Arguments(config), state, session
+    def __init__(
+        self,
+        callbacks: Sequence[Any],
+        config: Any,
+        state: TrainerState,
+        model: Any,
+        tokenizer: Any,
+        optimizer: Optimizer,
+        ranks: Ranks,
+    ) -> None:
+        self._arguments, self._state, self._ranks = _Arguments(config), state, ranks
+        self._given = {"model": model, "processing_class": tokenizer}
+        self._given |= {"optimizer": optimizer.adamw, "lr_scheduler": optimizer.scheduler}
+        optimizer.adamw.register_step_pre_hook(lambda *_: self.call("on_pre_optimizer_step"))
+        optimizer.adamw.register_step_post_hook(lambda *_: self.call("on_optimizer_step"))
         self._callbacks: list[Any] = []
         self._control = TrainerControl()
         self._is_in_epoch = False
@@ -45,9 +59,7 @@ class Callbacks:
 
     def call(self, event: str, **arguments: Any) -> None:
         """A callback that raises on one rank stops them all."""
-        session, optimizer = self._session, self._session.optimizer
-        arguments |= {"model": session.model, "processing_class": session.processing_class}
-        arguments |= {"optimizer": optimizer.adamw, "lr_scheduler": optimizer.scheduler}
+        arguments |= self._given
 
         def call_each() -> None:
             for hook in filter(None, (getattr(callback, event, None) for callback in self._callbacks)):
@@ -55,7 +67,7 @@ class Callbacks:
             if self._control.should_epoch_stop:
                 raise UsageError("A callback set should_epoch_stop, which is not supported. Set should_training_stop.")
 
-        session.ranks.gather(call_each)
+        self._ranks.gather(call_each)
 
     def begin_training(self, step: int, epoch: float, best_reward: float | None) -> None:
         state, self._control, self._is_in_epoch = self._state, TrainerControl(), False
@@ -91,4 +103,4 @@ class Callbacks:
         """Whether any rank's callbacks asked for this, such as "should_save". Asking counts once."""
         asked = getattr(self._control, request)
         setattr(self._control, request, False)
-        return any(self._session.ranks.gather(lambda: asked))
+        return any(self._ranks.gather(lambda: asked))

@@ -47,7 +47,7 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     yield Finding(
         "ok",
         f"A step took {seconds:.1f} s, so {trainer.state.max_steps} would take about {whole}. "
-        f"Peak memory was {peak_memory(trainer.session.ranks.device) / 1e9:.1f} GB.{caveat}",
+        f"Peak memory was {peak_memory(trainer.ranks.device) / 1e9:.1f} GB.{caveat}",
     )
 
 

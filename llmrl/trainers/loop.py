@@ -8,9 +8,11 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from llmrl.algorithms import Algorithm
 from llmrl.algorithms.objective import combine
 from llmrl.config import TrainingConfig
 from llmrl.data.schedule import Schedule
+from llmrl.distributed.ranks import Ranks
 from llmrl.errors import RunError
 from llmrl.evaluation.results import Evaluation, EvaluationSettings
 from llmrl.reporting.metrics import rollout_metrics
@@ -40,6 +42,8 @@ class Experience:
 @dataclass(frozen=True)
 class Loop:
     session: Session
+    algorithm: Algorithm
+    ranks: Ranks
     schedule: Schedule
     collector: Collector
     eval_tasks: Sequence[Task]
@@ -48,7 +52,7 @@ class Loop:
 
     def train(self, run: Run) -> None:
         config, callbacks = self.config, self.callbacks
-        self.session.optimizer.seek(run.position.step)
+        self.session.set_finished_steps(run.position.step)
         callbacks.begin_training(run.position.step, self.schedule.epochs(run.position.cursor), run.position.best_reward)
         # A checkpoint taken on the way out may precede its step's evaluation.
         if run.position.step == 0 or run.is_due(config.eval_steps):
@@ -77,12 +81,12 @@ class Loop:
     def explore(self, position: Position) -> Experience:
         """Samples, scores, and works out what to train towards."""
         config, stopwatch, started = self.config, Stopwatch(), time.perf_counter()
-        cursor, resamples = position.cursor, self.session.algorithm.max_resamples
+        cursor, resamples = position.cursor, self.algorithm.max_resamples
         sampled: list[Group] = []
         kept: list[Group] = []
         logged: dict[str, float] = {}
         for attempt in range(1 + resamples):
-            tasks, cursor = self.session.ranks.together(partial(self.schedule.draw, cursor, config.prompts_per_step))
+            tasks, cursor = self.ranks.together(partial(self.schedule.draw, cursor, config.prompts_per_step))
             seed = rollout_seed(config.seed, position.step, attempt)
             groups, more = self.collector.collect(tasks, seed, config.select(RolloutSettings), stopwatch)
             sampled, logged = sampled + groups, more | logged
@@ -93,7 +97,7 @@ class Loop:
         if position.step == 0 and all(errors):
             raise RunError(f"Every episode of the first step failed in its environment, as with {errors[0]}.")
         with stopwatch.timing("targets"):
-            targets, estimates = self.session.algorithm.targets(
+            targets, estimates = self.algorithm.targets(
                 kept[: config.prompts_per_step], position.beta, self.session.measure
             )
         metrics = {**rollout_metrics(sampled), "completions/trained": len(targets), **estimates}
@@ -108,22 +112,20 @@ class Loop:
             updated = self._update(experience.targets, step, beta)
         metrics: dict[str, Any] = {"step": step, **experience.metrics, **updated, **({"beta": beta} if beta else {})}
         metrics |= {"step": step, "step_time": time.perf_counter() - experience.started, **stopwatch.seconds}
-        beta = self.session.algorithm.next_beta(beta, updated.get("kl_per_reply"))
+        beta = self.algorithm.next_beta(beta, updated.get("kl_per_reply"))
         return replace(position, step=step, cursor=experience.cursor, beta=beta), metrics
 
     def _update(self, targets: Sequence[Target], step: int, beta: float) -> dict[str, float]:
         """All the epochs and minibatches of one step."""
         session, target_kl = self.session, self.config.target_kl
-        rate, losses, updates = session.optimizer.learning_rate, [], []
+        rate, losses, updates = session.next_learning_rate, [], []
         for minibatch in self._minibatches(targets, step):
-            losses.append(
-                session.forward_backward(minibatch, beta=beta, critic_only=self.session.algorithm.warms_up(step))
-            )
+            losses.append(session.forward_backward(minibatch, beta=beta, critic_only=self.algorithm.warms_up(step)))
             if target_kl is not None and losses[-1].get("approx_kl", 0) > target_kl:
                 session.zero_grad()
                 break
-            updates.append(session.optim_step(step=step))
-        session.optimizer.seek(step)
+            updates.append(session.optim_step(ends_step=False))
+        session.set_finished_steps(step)
         norms = [update["grad_norm"] for update in updates if update["updates"]]
         metrics = {"grad_norm": fmean(norms or [0.0]), "learning_rate": rate, "updates": len(norms)}
         if not_finite := sum(update.get("updates_not_finite", 0) for update in updates):

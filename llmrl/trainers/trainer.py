@@ -1,7 +1,7 @@
 """Builds the parts of a run from the user's arguments."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,14 +14,11 @@ from transformers.trainer_utils import TrainOutput
 from llmrl.config import TrainingConfig
 from llmrl.config.options import refuse_unknown
 from llmrl.config.training import REWARD_MODEL_BETA
-from llmrl.data.files import is_file_list
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
 from llmrl.redaction import redacted
-from llmrl.references import describe
 from llmrl.reporting.trackers import require_installed
-from llmrl.rewards.loading import Reward
 from llmrl.rewards.models import RewardModel
 from llmrl.rollout.collector import Collector
 from llmrl.runs.folder import RunFolder
@@ -30,22 +27,14 @@ from llmrl.runs.run import Run
 from llmrl.runs.state import State
 from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
+from llmrl.trainers.description import recorded, recorded_rows, summary
 from llmrl.trainers.inputs import Inputs
 from llmrl.trainers.loop import Loop
 
 
-def _recorded(given: Any) -> Any:
-    """An argument as config.yaml holds it."""
-    if isinstance(given, list | tuple):
-        return [_recorded(each) for each in given]
-    if isinstance(given, dict):
-        return {name: _recorded(each) for name, each in given.items()}
-    return given if isinstance(given, str | Path | int | float | None) else describe(given)
-
-
-def _needs_default_beta(args: TrainingConfig, rewards: Sequence[Reward]) -> bool:
+def _needs_default_beta(args: TrainingConfig) -> bool:
     """A learned reward can pay well for gibberish, unless a KL term holds the policy to language."""
-    if args.beta or "beta" in args.given or not any(isinstance(reward.function, RewardModel) for reward in rewards):
+    if args.beta or "beta" in args.given:
         return False
     # A run that began without one goes on as it was.
     for checkpoint in [] if args.overwrite_output_dir else RunFolder(args.output_dir).checkpoints():
@@ -90,7 +79,7 @@ class Trainer:
         if not isinstance(args, self.config_class):
             raise UsageError(f"{type(self).__name__} takes llmrl.{self.config_class.__name__}, not {type(args)}.")
         # Whatever can be refused without the weights is, before they load.
-        ranks = Ranks.join()
+        self.ranks = ranks = Ranks.join()
         redacted([args.model_init_kwargs, reward_funcs])  # From here on, no message shows their secrets.
         require_installed(args.report_to)
         self._inputs = inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory)
@@ -98,7 +87,8 @@ class Trainer:
         eval_tasks = inputs.eval_tasks(eval_dataset, schedule)
         schedule.leave_out(eval_tasks)
         self.survey = schedule.survey()
-        if _needs_default_beta(args, inputs.rewards):
+        has_reward_model = any(isinstance(reward.function, RewardModel) for reward in inputs.rewards)
+        if has_reward_model and _needs_default_beta(args):
             args = replace(args, beta=REWARD_MODEL_BETA)
         if not eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
@@ -117,24 +107,22 @@ class Trainer:
         self.state = TrainerState(
             max_steps=total_steps, is_world_process_zero=ranks.is_main, is_local_process_zero=ranks.is_first_on_its_node
         )
-        self._callbacks = Callbacks(callbacks or [], args, self.state, session)
+        self._callbacks = Callbacks(
+            callbacks or [], args, self.state, self.model, self.processing_class, session.optimizer, ranks
+        )
         collector = Collector(session.sampling, inputs.scorer, inputs.world, ranks, self.state)
-        schedule.limit_context(session.networks.policy.traits.context)
+        schedule.limit_context(session.context)
         self.schedule, self.rewards = schedule, inputs.rewards
-        self.loop = Loop(session, self.schedule, collector, eval_tasks, self._callbacks, args)
+        self.loop = Loop(session, session.algorithm, ranks, self.schedule, collector, eval_tasks, self._callbacks, args)
 
         self._arguments = {
             "model": inputs.source.name,
-            "reward_funcs": _recorded(reward_funcs),
-            **({"peft_config": _recorded(peft_config)} if peft_config else {}),
-            "tools": _recorded(tools),
-            "environment_factory": _recorded(environment_factory),
-            **{
-                name: "<rows, passed in Python>"
-                if isinstance(rows, list | tuple) and not is_file_list(rows)
-                else _recorded(rows)
-                for name, rows in (("train_dataset", train_dataset), ("eval_dataset", eval_dataset))
-            },
+            "reward_funcs": recorded(reward_funcs),
+            **({"peft_config": recorded(peft_config)} if peft_config else {}),
+            "tools": recorded(tools),
+            "environment_factory": recorded(environment_factory),
+            "train_dataset": recorded_rows(train_dataset),
+            "eval_dataset": recorded_rows(eval_dataset),
         }
         data = data_identity(self.survey.fingerprint, eval_tasks, self.processing_class)
         require_same(ranks, data, "Give every rank the same rows in the same order, and seed any shuffle or split.")
@@ -147,10 +135,9 @@ class Trainer:
             | code_identity(inputs.rewards, reward_funcs, inputs.world),
             format_1_identity(self.model, args.beta, inputs.rewards),
         )
+        self._summary = summary(args, session, self.survey, total_steps, has_reward_model=has_reward_model)
         self._run: Run | None = None
         self._is_training = False
-        session.optimizer.adamw.register_step_pre_hook(lambda *_: self._callbacks.call("on_pre_optimizer_step"))
-        session.optimizer.adamw.register_step_post_hook(lambda *_: self._callbacks.call("on_optimizer_step"))
         self._callbacks.call("on_init_end")
 
     def train(
@@ -162,44 +149,23 @@ class Trainer:
         """
         session, allowed = self.session, [allow_changes] if isinstance(allow_changes, str) else allow_changes
         session.restart()
-        run = Run(self._identity, session.store, session.ranks, self.state.max_steps)
+        run = Run(self._identity, session.store, self.ranks, self.state.max_steps)
         try:
             with run.opened(resume_from_checkpoint, allowed, self._arguments | asdict(self.args)):
                 self._run, self._is_training = run, True
-                run.display.say(self._summary())
+                run.display.say(self._summary)
                 self.loop.train(run)
         except BaseException as error:
             # Gathering a sharded model takes every rank.
-            if session.ranks.all_have(error):
-                session.weights.restore_model()
+            if self.ranks.all_have(error):
+                session.restore_model()
             raise
         finally:
             self._is_training = False
-        session.weights.restore_model()
+        session.restore_model()
         history = self.state.log_history
         losses = [metrics["loss"] for metrics in history if "loss" in metrics]
         return TrainOutput(run.position.step, fmean(losses or [0.0]), {**metrics for metrics in history[-2:]})
-
-    def _summary(self) -> str:
-        args, session, survey = self.args, self.session, self.survey
-        policy, count = session.networks.policy, sum(master.numel() for master in session.weights.masters.values())
-        lines = [
-            f"Training {count:,} weights at {args.learning_rate:g} for {self.state.max_steps} steps of "
-            f"{args.prompts_per_step} x {args.num_generations} completions, "
-            f"in {str(policy.dtype).removeprefix('torch.')} on {session.ranks.size} x {policy.device.type}."
-        ]
-        if preset := getattr(args, "preset", None):
-            names = dict.fromkeys(name for settings in getattr(args, "presets", {}).values() for name in settings)
-            lines.append(f"Preset {preset}: " + ", ".join(f"{name}={getattr(args, name)}" for name in names))
-        if args.beta and any(isinstance(reward.function, RewardModel) for reward in self.rewards):
-            lines.append(f"A KL term of beta={args.beta:g} holds the policy near its start.")
-        if survey.evaluated:
-            lines.append(f"Leaving out {survey.evaluated} of the first {survey.rows} rows, whose prompts are held out.")
-        if survey.skipped:
-            lines.append(f"Skipping {survey.skipped} of the first {survey.rows} rows, which do not fit the context.")
-        shown = survey.first_prompt
-        shown = shown if len(shown) <= 1000 else f"{shown[:600]} [...] {shown[-400:]}"
-        return "\n".join([*lines, f"The first prompt, as the model reads it: {shown!r}"])
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Metrics on `eval_dataset` or else the run's held-out prompts, with the change since training began."""
@@ -219,7 +185,7 @@ class Trainer:
         if output_dir is not None:
             return store.save_model(Path(output_dir).expanduser(), step)
         folder = RunFolder(self.args.output_dir)
-        if not (self._run and self._run.owns_folder) and self.session.ranks.on_main((folder.path / "final").exists):
+        if not (self._run and self._run.owns_folder) and self.ranks.on_main((folder.path / "final").exists):
             raise UsageError(f"{folder.path / 'final'} is not this run's. Give save_model another folder.")
         store.replace_model(folder.path / "final", step)
 
