@@ -6,6 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Collection, Iterable, Mapping
+from types import UnionType
 from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin
 
 from llmrl.errors import UsageError
@@ -91,7 +92,7 @@ def _unaliased(kind: Any) -> Any:
 def _has_type(value: Any, kind: Any) -> bool:
     kind = _unaliased(kind)
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Union:
+    if origin in (Union, UnionType):
         return any(_has_type(value, argument) for argument in arguments)
     if origin is Literal:
         return value in arguments
@@ -105,7 +106,7 @@ def _has_type(value: Any, kind: Any) -> bool:
 def type_name(kind: Any) -> str:
     kind = _unaliased(kind)
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, Literal):
+    if origin in (Union, UnionType, Literal):
         return " | ".join(type_name(argument) for argument in arguments)
     if origin in (list, tuple):
         return f"list[{type_name(arguments[0])}]"
