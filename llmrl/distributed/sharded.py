@@ -62,11 +62,19 @@ class ShardedWeights:
 
     def _shard(self, network: Network, is_policy: bool) -> None:
         own = {f"model.{name}": weight for name, weight in self._own.items()} if is_policy else {}
+        # The value head and a few of the model's weights compute in fp32 whatever the network's precision.
+        exact = {name for name, weight in network.named_parameters() if weight.dtype == torch.float32}
         _replace_weights(network, own)
+        dtypes = {id(weight): torch.float32 for name, weight in network.named_parameters() if name in exact}
         # FSDP would move the buffers in place, and the user's model shares them.
         network.move_buffers(self._ranks.device)
         is_trained = any(weight.requires_grad for weight in network.parameters())
-        precision = MixedPrecisionPolicy(network.dtype, torch.float32, cast_forward_inputs=False)
+        precision = MixedPrecisionPolicy(
+            network.dtype,
+            torch.float32,
+            cast_forward_inputs=False,
+            param_dtype_override_fn=lambda weight: dtypes.get(id(weight)),
+        )
         for module in (*reversed(network.layers), network):
             # FSDP keeps the embeddings and the head gathered for a backward pass, which a reference never has.
             eagerly = None if is_trained else True

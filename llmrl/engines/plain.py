@@ -20,7 +20,7 @@ class PlainEngine:
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self.model = view.model
         self.model.generation_config = GenerationConfig()
-        self.pads = not view.traits.length_sensitive and self._ignores_padding()
+        self.pads = not view.traits.length_sensitive and self._ignores_padding(view.dtype)
         self.context = view.traits.context
         self._reordered = reorder_linears(self.model, device)
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
@@ -45,14 +45,14 @@ class PlainEngine:
             input_ids=ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens, **arguments
         )
 
-    def _ignores_padding(self) -> bool:
+    def _ignores_padding(self, dtype: torch.dtype) -> bool:
         """Some recurrent layers carry left padding into their state."""
         tokens = tuple(probe_tokens(self.model, 12).tolist())
         alone, padded = (
             self.generate(prompts, 1, output_logits=True, return_dict_in_generate=True).logits[0][0]
             for prompts in ([tokens[:2]], [tokens[:2], tokens])
         )
-        return agree(padded - padded.mean(), alone - alone.mean(), self.model.dtype)
+        return agree(padded - padded.mean(), alone - alone.mean(), dtype)
 
 
 class PlainRollout:

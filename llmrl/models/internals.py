@@ -1,11 +1,15 @@
 """The private parts of torch and transformers that llmrl relies on. tests/models/test_internals.py guards each."""
 
+import copy
+import re
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-lazy from transformers.core_model_loading import revert_weight_conversion
+lazy from transformers import conversion_mapping, core_model_loading, modeling_utils
+lazy from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 _TYPICAL_ROWS = 32
 
@@ -52,9 +56,20 @@ def edit_counts(model: nn.Module) -> list[int]:
     return [weight._version for weight in model.parameters() if weight.requires_grad]
 
 
-def stays_in_fp32(model: Any, name: str) -> bool:
-    """Whether transformers keeps this weight in fp32 whatever the model's precision."""
-    return not set(model._keep_in_fp32_modules_strict or ()).isdisjoint(name.split("."))
+def fp32_pattern(model: Any) -> re.Pattern[str] | None:
+    """Found in the names of the weights that transformers loads in fp32 when it is asked for bf16."""
+    plan = model._get_dtype_plan(torch.bfloat16)
+    return core_model_loading.build_glob_alternation(list(plan))[0] if plan else None
+
+
+def skeleton(model_class: Any, config: Any) -> nn.Module:
+    """A bf16 model on the meta device: names, shapes and dtypes, without memory. Empty if it cannot be built so."""
+    try:
+        with torch.device("meta"):
+            return model_class._from_config(copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation="eager")
+    except TypeError, RuntimeError:
+        # A user's own class may take more arguments, or compute with real numbers while it is built.
+        return nn.Module()
 
 
 def layer_class_names(model: Any) -> set[str]:
@@ -67,4 +82,44 @@ def attention_implementation(model: Any) -> str:
 
 def with_original_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """The weights as the model's checkpoint had them, before transformers renamed or fused any."""
-    return revert_weight_conversion(model, weights)
+    return core_model_loading.revert_weight_conversion(model, weights)
+
+
+def untied_weights(model: Any) -> dict[str, Tensor]:
+    """The state dict without the second names of tied weights, as `save_pretrained` stores it."""
+    return modeling_utils.remove_tied_weights_from_state_dict(model.state_dict(), model)
+
+
+def _conversions(model: Any) -> list[Any]:
+    used = getattr(model, "_weight_conversions", None)
+    return conversion_mapping.get_model_conversion_mapping(model) if used is None else used
+
+
+def original_names(model: Any, names: Iterable[str]) -> list[str]:
+    """Like `with_original_names`, for weights that transformers has at most renamed."""
+    renamings = [each for each in _conversions(model) if isinstance(each, core_model_loading.WeightRenaming)]
+    back = [each.reverse_transform() for each in reversed(renamings)]
+    return [core_model_loading.apply_renamings(name, back) for name in names]
+
+
+def forget_loaded_names(model: Any) -> None:
+    """The model's original names are then its family's, and no longer those of the files that it came from."""
+    model._weight_conversions = None
+
+
+def unread_names(model: Any, own: Iterable[str], stored: Iterable[str]) -> set[str]:
+    """Those of a checkpoint's `stored` tensors that loading puts into none of the model's `own`."""
+    conversions, known = _conversions(model), dict.fromkeys(own, True)
+    renamings = [each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, core_model_loading.WeightConverter)]
+
+    def is_read(name: str) -> bool:
+        renamed, _ = core_model_loading.rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        return renamed in known or name in known
+
+    return {name for name in stored if not is_read(name)}
+
+
+def dequantized_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    """In bf16. There is one scale for each block of the codes."""
+    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.bfloat16)

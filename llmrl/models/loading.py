@@ -1,7 +1,6 @@
 """Opens models, tokenizers and adapters by name or folder."""
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +9,14 @@ from typing import Any
 import torch
 import transformers
 from transformers.utils import find_adapter_config_file
-lazy from peft import PeftModel, load_peft_weights
+lazy from peft import load_peft_weights
 
 from llmrl.errors import UsageError
+from llmrl.models.adapters import merge_adapter, open_adapter
+from llmrl.models.internals import forget_loaded_names, skeleton
+from llmrl.models.names import PEFT_PREFIX
+from llmrl.models.origin import Place, files_of_processor, read_processor_files, record_origin
+from llmrl.models.quantized import dequantizing_arguments, require_known_weights
 from llmrl.models.witness import check_witness
 
 _HUB_KEYS = ("revision", "token", "cache_dir", "trust_remote_code", "subfolder", "local_files_only")
@@ -53,6 +57,7 @@ class ModelSource:
         self._hub_kwargs = {key: self._kwargs[key] for key in _HUB_KEYS if key in self._kwargs}
         self._loaded = model if isinstance(model, torch.nn.Module) else None
         self._base: str | None = None
+        self._processor_files: dict[str, bytes] = {}
         if self._loaded is not None:
             if self._kwargs:
                 raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
@@ -66,11 +71,18 @@ class ModelSource:
         # An adapter records its base model's name, which must hold from any working directory.
         self.name = str(Path(model).resolve()) if Path(model).is_dir() else str(model)
         with explained("the model", self.name):
-            location = {key: value for key, value in self._hub_kwargs.items() if key != "trust_remote_code"}
-            if adapter_file := find_adapter_config_file(self.name, **location):
-                self._base = json.loads(Path(adapter_file).read_bytes())["base_model_name_or_path"]
+            if adapter_file := find_adapter_config_file(self.name, **self._place(self.name).hub_kwargs):
+                adapter = json.loads(Path(adapter_file).read_bytes())
+                self._base = adapter["base_model_name_or_path"]
+                # For an adapter on the hub, a revision is its own.
+                if adapter.get("revision") and Path(self.name).is_dir():
+                    self._kwargs["revision"] = self._hub_kwargs.setdefault("revision", adapter["revision"])
             self.config = transformers.AutoConfig.from_pretrained(self._base or self.name, **self._hub_kwargs)
         self.config.update({key: value for key, value in self._kwargs.items() if key == "max_position_embeddings"})
+        self._dequantizing = dequantizing_arguments(self._base or self.name, self.config)
+
+    def _place(self, name: str) -> Place:
+        return Place(name, {key: value for key, value in self._hub_kwargs.items() if key != "trust_remote_code"})
 
     @property
     def has_adapter(self) -> bool:
@@ -83,6 +95,8 @@ class ModelSource:
 
     def tokenizer(self, given: Any = None) -> Any:
         if given is not None and not isinstance(given, str | Path):
+            if isinstance(given, transformers.ProcessorMixin):
+                self._processor_files = files_of_processor(given)
             return getattr(given, "tokenizer", given)
         name = str(given or self.name)
         if not name:
@@ -103,10 +117,14 @@ class ModelSource:
                 raise UsageError(f"{self.name} is an encoder-decoder model; llmrl trains causal language models.")
             with explained("the model", self.name):
                 model = self._architecture().from_pretrained(
-                    self._base or self.name, **{"dtype": dtype, **self._kwargs}
+                    self._base or self.name, **{"dtype": dtype, **self._dequantizing, **self._kwargs}
                 )
-                if self._base:
-                    model = self._with_adapter(model)
+            # A checkpoint has transformers' own tensor names, and vLLM knows only the family's original ones.
+            if Path(self.name, "llmrl_state.json").exists() and not self._base:
+                forget_loaded_names(model)
+        self._examine(model)
+        if self._base:
+            model = self._with_adapter(model)
         if len({weight.device for weight in model.parameters()}) > 1:
             raise UsageError("The model is spread over several devices. Load it without device_map.")
         if not model.can_generate():
@@ -117,30 +135,38 @@ class ModelSource:
             check_witness(model, Path(self.name))
         return model
 
+    def _examine(self, model: Any) -> None:
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        require_known_weights(base)
+        own_files = read_processor_files(self._place(self.name)) if self._base else {}
+        record_origin(base, self._place(self._base or self.name), own_files | self._processor_files)
+
     def _architecture(self) -> Any:
         """A multimodal checkpoint keeps its own class, so that what we save has the tensor names that it had."""
         own = getattr(transformers, (self.config.architectures or [""])[0], None)
         if own is None or self.config.get_text_config() is self.config:
             return transformers.AutoModelForCausalLM
-        made_on_text_model = self._base and not any("language_model" in name for name in self._adapter_weights())
-        return transformers.AutoModelForCausalLM if made_on_text_model else own
+        text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), own)
+        if self._base and text_only.config_class is type(self.config.get_text_config()):
+            # AutoModelForCausalLM opens some of these as their language model alone, with other module names.
+            names = {name.removeprefix(PEFT_PREFIX) for name in self._adapter_weights()}
+            whole, alone = skeleton(own, self.config), skeleton(text_only, self.config.get_text_config())
+            if _modules_named(alone, names) > _modules_named(whole, names):
+                return transformers.AutoModelForCausalLM
+        return own
 
     def _adapter_weights(self) -> dict[str, torch.Tensor]:
-        return load_peft_weights(self.name, device="cpu") if self._base else {}
+        return load_peft_weights(self.name, device="cpu", **self._place(self.name).hub_kwargs) if self._base else {}
 
     def _with_adapter(self, model: Any) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            try:
-                return PeftModel.from_pretrained(model, self.name, is_trainable=True)
-            except UserWarning as warning:
-                raise UsageError(f"The adapter {self.name} does not fit {self._base}: {warning!s:.300}") from warning
+        with explained("the adapter", self.name):
+            return open_adapter(model, self._place(self.name), self._adapter_weights())
 
     def load_classifier(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The sequence classifier, with any adapter merged in."""
         model: Any = self._loaded
         if model is None:
-            arguments = {"dtype": dtype, "output_loading_info": True, **self._kwargs}
+            arguments = {"dtype": dtype, "output_loading_info": True, **self._dequantizing, **self._kwargs}
             head = self._adapter_head()
             if head is not None:
                 arguments.setdefault("num_labels", head)
@@ -153,8 +179,9 @@ class ModelSource:
                     f"{self.name} has no trained classification head ({min(report['missing_keys'])} is missing), "
                     "so its scores would be noise. Train one first, for example with TRL's RewardTrainer."
                 )
-            if self._base:
-                model = self._with_adapter(model).merge_and_unload()
+        self._examine(model)
+        if self._base:
+            model = merge_adapter(self._with_adapter(model))
         if model.can_generate() or model.base_model is model:
             raise UsageError(
                 f"A reward model must be a sequence classifier with a trained head, not {type(model).__name__}."
@@ -167,6 +194,12 @@ class ModelSource:
         return next(
             (len(w) for name, w in weights.items() if name.endswith(("score.weight", "classifier.weight"))), None
         )
+
+
+def _modules_named(model: Any, weight_names: set[str]) -> int:
+    """How many of the model's modules these weights lie in."""
+    paths = {name.rsplit(".", depth)[0] for name in weight_names for depth in range(1, name.count(".") + 1)}
+    return len(paths & dict(model.named_modules()).keys())
 
 
 def without_wrapper(model: Any) -> Any:

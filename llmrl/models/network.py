@@ -7,7 +7,7 @@ import copy
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -21,10 +21,11 @@ from llmrl.models.fast.lora import drop_idle_loras, use_lean_loras
 from llmrl.models.fast.mlp import use_lean_mlps
 from llmrl.models.fast.norms import use_lean_norms
 from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
-from llmrl.models.internals import layer_class_names, stays_in_fp32
+from llmrl.models.internals import layer_class_names
+from llmrl.models.precision import fp32_names
 from llmrl.models.probe import Traits, adopt
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
-from llmrl.models.trunk import hidden_states
+from llmrl.models.trunk import hidden_states, output_head
 from llmrl.types import Batch, Tree
 
 logger = logging.getLogger("llmrl")
@@ -51,26 +52,28 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.traits = traits
+        self.predicts_tokens = output_head(model) is not None
         self.value_head: ValueHead | None = None
         self.layout_class: LayoutClass = TreeLayout
         self.device: torch.device = model.device
-        self.dtype: torch.dtype = model.dtype
+        self.dtype = traits.dtype
         self.config = model.config.get_text_config()
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, max_length: int | None = None) -> Network:
         """Computes in `dtype`. Weights that already have it are the model's own."""
+        kept = frozenset() if dtype == torch.float32 else fp32_names(model)
 
         def cast(name: str, weight: nn.Parameter) -> nn.Parameter:
             is_numbers = weight.is_floating_point() and not is_quantized(weight)
-            if weight.dtype == dtype or not is_numbers or stays_in_fp32(model, name):
+            if weight.dtype == dtype or not is_numbers or (name in kept and weight.dtype == torch.float32):
                 return weight
             return nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
 
         private = rebuild(model, cast)
         compute_in(private, dtype)
         use_lean_loras(private)
-        traits = adopt(private, max_length)
+        traits = adopt(private, dtype, max_length)
         if traits.plain_reason:
             logger.warning("%s takes the slower, plain path: %s.", type(model).__name__, traits.plain_reason)
         else:
@@ -87,7 +90,15 @@ class Network(nn.Module):
         model = rebuild(self.model.base_model if role == "critic" else self.model, duplicate)
         if role == "reference":
             drop_idle_loras(model)
-        return Network(model, self.traits)
+        network = Network(model, self.traits)
+        # For some families, such as Llama 4, the `base_model` still has its head.
+        network.predicts_tokens &= role == "reference"
+        return network
+
+    @cached_property
+    def fp32_names(self) -> frozenset[str]:
+        """The weights of `model` that are never rounded to a lower precision."""
+        return fp32_names(self.model)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -127,10 +138,10 @@ class Network(nn.Module):
                 setattr(module, name, buffer.to(device))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.traits.finish_logits(self.model.get_output_embeddings()(hidden))
+        return self.traits.finish_logits(output_head(self.model)(hidden))
 
     def _logit_blocks(self, hidden: Tensor) -> list[Tensor]:
-        return [self.traits.finish_logits(block) for block in logit_blocks(self.model.get_output_embeddings(), hidden)]
+        return [self.traits.finish_logits(block) for block in logit_blocks(output_head(self.model), hidden)]
 
     def hidden(self, batch: Batch) -> Tensor:
         """[actions, width]"""
@@ -145,7 +156,7 @@ class Network(nn.Module):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not value_head_only):
             hidden = self.hidden(batch)
             logprobs = entropies = None
-            if self.model.get_output_embeddings() is not None and not value_head_only:
+            if self.predicts_tokens and not value_head_only:
                 logprobs, entropies = token_logprobs(
                     self._logit_blocks,
                     hidden,

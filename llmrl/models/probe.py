@@ -11,7 +11,7 @@ from llmrl.errors import UsageError
 from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.internals import attention_implementation
-from llmrl.models.trunk import hidden_states
+from llmrl.models.trunk import has_experts, hidden_states, language_model, output_head
 from llmrl.types import Tree
 
 
@@ -29,6 +29,7 @@ class AttentionKind(NamedTuple):
 
 @dataclass(frozen=True)
 class Traits:
+    dtype: torch.dtype  # of its arithmetic; `model.dtype` is only that of its first weight
     plain_reason: str | None  # why the model cannot be packed; None where it can
     attention: dict[int, AttentionKind]  # by layer, on the packed path
     length_sensitive: bool  # the longest row of a batch changes the others' results
@@ -63,16 +64,17 @@ def probe_tokens(model: Any, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def adopt(model: Any, max_length: int | None) -> Traits:
+def adopt(model: Any, dtype: torch.dtype, max_length: int | None) -> Traits:
     """Examines a private copy of a model, and leaves it set to the packed path if that gives its own results.
 
     `max_length` is the longest sequence to come, if known.
     """
-    config = model.config.get_text_config()
+    # A vision or audio tower keeps its own attention.
+    config, text = model.config.get_text_config(), language_model(model)
     # SDPA silently drops the soft-capping of attention scores.
-    own = "eager" if getattr(config, "attn_logit_softcapping", None) else attention_implementation(model)
-    model.set_attn_implementation(own)
-    scale, cap = _logit_transform(model) if model.get_output_embeddings() is not None else (1.0, None)
+    own = "eager" if getattr(config, "attn_logit_softcapping", None) else attention_implementation(text)
+    text.set_attn_implementation(own)
+    scale, cap = _logit_transform(model) if output_head(model) is not None else (1.0, None)
 
     switch = _position_switch(config)
     length_sensitive = switch is not None and (max_length is None or max_length > switch)
@@ -80,11 +82,11 @@ def adopt(model: Any, max_length: int | None) -> Traits:
     try:
         if length_sensitive:
             raise UnsupportedAttention(f"its position encoding changes once a sequence passes {switch} tokens")
-        reason, kinds = None, _try_packing(model, config)
+        reason, kinds = None, _try_packing(model, config, dtype)
     except UnsupportedAttention as error:
-        model.set_attn_implementation(own)
+        text.set_attn_implementation(own)
         reason, kinds = str(error), {}
-    return Traits(reason, kinds, length_sensitive, context, scale, cap)
+    return Traits(dtype, reason, kinds, length_sensitive, context, scale, cap)
 
 
 def _position_switch(config: Any) -> int | None:
@@ -98,7 +100,7 @@ def _position_switch(config: Any) -> int | None:
 
 def _logit_transform(model: Any) -> tuple[float, float | None]:
     """Fits cap * tanh(scale * x / cap) to what the model does after its head, by feeding it known values."""
-    head, ids = model.get_output_embeddings(), probe_tokens(model, 1)[None]
+    head, ids = output_head(model), probe_tokens(model, 1)[None]
     known = torch.tensor([2.0**-12, 2.0**40, 2.0**41, -3.0, 7.0, 40.0], dtype=torch.float64)
 
     def substitute(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
@@ -140,24 +142,28 @@ def _declared_windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _try_packing(model: Any, config: Any) -> dict[int, AttentionKind]:
-    windows = _declared_windows(config)
-    if not model.is_backend_compatible() or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> dict[int, AttentionKind]:
+    windows, text = _declared_windows(config), language_model(model)
+    if not text.is_backend_compatible() or any(isinstance(module, nn.Conv1d) for module in text.modules()):
         raise UnsupportedAttention("it mixes tokens outside transformers' attention interface")
 
+    # Rounding can send a token to other experts, which other tokens will not repeat. A real difference is in every try.
+    tries = 3 if dtype != torch.float32 and has_experts(text) else 1
     # Three shared tokens, then two branches of six.
-    ids = probe_tokens(model, 15)
-    second = [0, 1, 2, *range(9, 15)]
-    expected = hidden_states(model, ids[None, second])
+    texts, second = probe_tokens(model, 15 * tries).view(tries, 15), [0, 1, 2, *range(9, 15)]
     tree = Tree(torch.tensor([*range(9), *range(3, 9)]), torch.tensor([15] * 3 + [9] * 6 + [15] * 6))
-    recorder = _Recorder(tree, model.device)
-    model.set_attn_implementation(IMPLEMENTATION)
-    try:
-        actual = hidden_states(model, ids[None], recorder)[second]
-    except (TypeError, AttributeError, RuntimeError) as error:
-        raise UnsupportedAttention(f"a packed forward pass fails ({error})") from error
-    if recorder.windows != list(enumerate(windows)):
-        raise UnsupportedAttention("its layers and their windows are not those that its config declares")
-    if not agree(actual, expected, model.dtype):
-        raise UnsupportedAttention("a packed forward pass differs from its own")
-    return recorder.kinds
+    own = attention_implementation(text)
+    for ids in texts:
+        text.set_attn_implementation(own)
+        expected = hidden_states(model, ids[None, second])
+        text.set_attn_implementation(IMPLEMENTATION)
+        recorder = _Recorder(tree, model.device)
+        try:
+            actual = hidden_states(model, ids[None], recorder)[second]
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise UnsupportedAttention(f"a packed forward pass fails ({error})") from error
+        if recorder.windows != list(enumerate(windows)):
+            raise UnsupportedAttention("its layers and their windows are not those that its config declares")
+        if agree(actual, expected, dtype):
+            return recorder.kinds
+    raise UnsupportedAttention("a packed forward pass differs from its own")

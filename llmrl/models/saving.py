@@ -6,40 +6,43 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
-lazy from peft import set_peft_model_state_dict
 
-ADAPTER_FILE = "adapter_model.safetensors"
+from llmrl.models.adapters import ADAPTER_FILE as ADAPTER_FILE
+from llmrl.models.adapters import load_adapter_weights, save_adapter
+from llmrl.models.internals import untied_weights, with_original_names
+from llmrl.models.origin import origin_of
 
 
 def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) -> None:
     """Writes a model or, if it has one, just its adapter. Without `original_names`, tensors keep today's names."""
     if hasattr(model, "get_base_model"):
-        model.save_pretrained(folder, selected_adapters=[model.active_adapter])
-        # peft puts an adapter with any other name in a subfolder, where nothing looks for it.
-        if model.active_adapter != "default":
-            for file in (folder / model.active_adapter).iterdir():
-                file.replace(folder / file.name)
-            (folder / model.active_adapter).rmdir()
+        save_adapter(model, folder)
+        origin_of(model.get_base_model()).write_files(folder)
         return
+    weights = None
+    if unread := origin_of(model).unread_tensors():
+        # They have their original names already, which transformers would convert a second time.
+        own = with_original_names(model, untied_weights(model)) if original_names else untied_weights(model)
+        weights, original_names = unread | {name: weight.contiguous() for name, weight in own.items()}, False
     settings = model.generation_config
     # transformers loads generation settings, such as top_k without do_sample, that it then refuses to save.
     model.generation_config = type(settings)()
     # Its bar would break into the progress display at every checkpoint.
     hook = transformers.logging.set_tqdm_hook(lambda _, args, kwargs: transformers.logging.EmptyTqdm(*args))
     try:
-        model.save_pretrained(folder, save_original_format=original_names)
+        model.save_pretrained(folder, state_dict=weights, save_original_format=original_names)
     finally:
         transformers.logging.set_tqdm_hook(hook)
         model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json")
+    origin_of(model).write_files(folder)
 
 
 @torch.no_grad()
 def load_weights(model: Any, folder: Path) -> None:
     """The inverse of `save_pretrained` without `original_names`, in place. Raises KeyError for a missing weight."""
     if hasattr(model, "peft_config"):
-        set_peft_model_state_dict(model, load_file(folder / ADAPTER_FILE), model.active_adapter)
+        load_adapter_weights(model, folder)
         return
     weights = dict(model.named_parameters(remove_duplicate=False))
     missing = {id(weight): name for name, weight in weights.items()}

@@ -8,7 +8,9 @@ lazy from peft import LoraConfig, get_peft_model
 
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
+from llmrl.models.lora_targets import default_targets
 from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
+from llmrl.models.residual_lora import adopt_start, note_start
 from llmrl.seeds import seeded_globals
 
 
@@ -17,21 +19,20 @@ class AdapterSettings:
     use_peft: bool
     lora_r: int
     lora_alpha: int
-    lora_target_modules: str | list[str]
+    lora_target_modules: str | list[str] | None
+
+    def config_for(self, model: Any) -> Any:
+        targets = default_targets(model) if self.lora_target_modules is None else self.lora_target_modules
+        return LoraConfig(r=self.lora_r, lora_alpha=self.lora_alpha, target_modules=targets, task_type="CAUSAL_LM")
 
 
 def adapter_to_add(source: ModelSource, peft_config: Any, settings: AdapterSettings) -> Any:
-    """A peft config, or None where the model has an adapter already or is to be trained without one."""
+    """A peft config or the settings for one. None where the model has an adapter, or is to be trained without."""
     if source.has_adapter and peft_config is not None:
         raise UsageError("The model already has an adapter. Leave out peft_config to train it, or merge it first.")
     if peft_config is not None or source.has_adapter or not settings.use_peft:
         return peft_config
-    return LoraConfig(
-        r=settings.lora_r,
-        lora_alpha=settings.lora_alpha,
-        target_modules=settings.lora_target_modules,
-        task_type="CAUSAL_LM",
-    )
+    return settings
 
 
 def default_learning_rate(model: Any) -> float:
@@ -47,12 +48,17 @@ def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torc
     if not adapter and quantized_layers(model):
         raise UsageError("Quantized weights cannot be trained. Set use_peft to train an adapter on them.")
     keep_trainable(model)
+    if isinstance(new_adapter, AdapterSettings):
+        new_adapter = new_adapter.config_for(model)
     if new_adapter is not None:
         try:
             with seeded_globals(seed):
                 model = get_peft_model(model, new_adapter)
         except ValueError as error:
             raise UsageError(f"Cannot add the adapter: {error}") from error
+        note_start(model)
+    elif adapter:
+        adopt_start(model)
 
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:

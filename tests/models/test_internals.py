@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import llmrl
 from llmrl.models import internals
@@ -71,11 +72,47 @@ def test_what_a_model_says_of_itself():
     assert internals.layer_class_names(model) == {"LlamaDecoderLayer"}
     assert internals.attention_implementation(model) == "eager"
     experts = make_model("glm4_moe", n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
-    assert internals.stays_in_fp32(experts, "model.layers.1.mlp.gate.e_score_correction_bias")
-    assert not internals.stays_in_fp32(experts, "lm_head.weight")
+    assert internals.fp32_pattern(experts).search("model.layers.1.mlp.gate.weight")
+    assert not internals.fp32_pattern(experts).search("model.layers.0.mlp.gate_proj.weight")
+    assert internals.fp32_pattern(model) is None
+
+
+def test_a_skeleton_takes_no_memory_and_leaves_the_config_alone():
+    model = make_model()
+    built = internals.skeleton(type(model), model.config)
+    assert {(weight.device.type, weight.dtype) for weight in built.parameters()} == {("meta", torch.bfloat16)}
+    assert model.config.dtype != torch.bfloat16
 
 
 def test_fused_experts_get_their_original_names_back(tmp_path):
     model = make_model("qwen3_moe")
     names = internals.with_original_names(model, model.state_dict())
     assert "model.layers.0.mlp.experts.3.up_proj.weight" in names.keys() - model.state_dict().keys()
+
+
+def test_a_class_with_arguments_of_its_own_has_an_empty_skeleton():
+    class Own(LlamaForCausalLM):
+        def __init__(self, config, extra):
+            super().__init__(config)
+
+    assert not internals.skeleton(Own, make_model().config).state_dict()
+
+
+def test_names_in_a_checkpoint(tmp_path):
+    make_model("gpt_neox").save_pretrained(tmp_path, save_original_format=False)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert internals.original_names(model, ["lm_head.weight"]) == ["lm_head.weight"]
+    internals.forget_loaded_names(model)
+    assert internals.original_names(model, ["lm_head.weight"]) == ["embed_out.weight"]
+    stored = ["embed_out.weight", "embed_in.weight", "mtp.weight"]
+    assert internals.unread_names(model, model.state_dict(), stored) == {"mtp.weight"}
+
+
+def test_a_tied_weight_is_stored_once():
+    model = make_model("gpt2")
+    assert model.state_dict().keys() - internals.untied_weights(model).keys() == {"lm_head.weight"}
+
+
+def test_each_block_of_fp8_codes_has_its_scale():
+    numbers = internals.dequantized_fp8(torch.ones(2, 4).to(torch.float8_e4m3fn), torch.tensor([[2.0, 3.0]]))
+    assert numbers.tolist() == [[2, 2, 3, 3]] * 2

@@ -49,8 +49,9 @@ def test_a_named_adapter_is_saved_where_peft_looks(tmp_path):
 
 def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
     make_trainer(tmp_path, use_peft=True).save_model(tmp_path / "model")
-    with pytest.raises(UsageError, match="mixed up"):
-        make_trainer(tmp_path).save_model(tmp_path / "model")
+    make_trainer(tmp_path).save_model(tmp_path / "model")
+    assert [file.name for file in (tmp_path / "model").glob("*.safetensors")] == ["model.safetensors"]
+    assert not (tmp_path / "model/adapter_config.json").exists()
 
 
 def test_overwriting_spares_the_base_of_a_loaded_model(tmp_path, monkeypatch):

@@ -7,19 +7,21 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from llmrl import UsageError
+from llmrl import Target, UsageError
 from llmrl.models import heads
 from llmrl.models.attention.interface import Scoring
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network
 from llmrl.models.probe import Traits
 from llmrl.packing import Packer
+from tests.families import make_family
 from tests.tiny import (
     PACKED,
     PLAIN,
     flat_gradient,
     make_episode,
     make_model,
+    make_session,
     own_distributions,
     own_logprobs,
     relative_error,
@@ -152,3 +154,16 @@ def test_bf16_is_close_and_leaves_the_users_model_alone():
     expected = torch.cat([own_logprobs(model, episode) for episode in batch])
     assert 0 < relative_error(network(Packer("tree", 10_000).pack(batch)).logprobs, expected) < 1e-2
     assert (model.dtype, model.config, model.config._attn_implementation) == (torch.float32, before, "eager")
+
+
+def test_a_critic_predicts_no_tokens_even_where_its_trunk_keeps_the_head():
+    session = make_session("ppo", model=make_model("llama4_text"), critic="separate")
+    episode = session.episode("Say yes:", " yes")
+    target = Target(episode, 1.0, returns=torch.ones(episode.num_actions))
+    session.forward_backward([target])
+    assert session.weights.masters["critic.model.lm_head.weight"].grad is None
+    assert session.weights.masters["policy.model.lm_head.weight"].grad.any()
+
+
+def test_a_token_that_rounding_sends_to_other_experts_does_not_cost_the_packed_path():
+    assert Network.of(make_family("qwen3_moe"), torch.bfloat16).traits.plain_reason is None

@@ -10,8 +10,11 @@ from torch.distributed.tensor import DTensor
 lazy from peft import get_peft_model_state_dict
 
 from llmrl.errors import UsageError
-from llmrl.models.internals import stays_in_fp32, with_original_names
+from llmrl.models.adapters import ADAPTER_FILE, amend_config
+from llmrl.models.internals import original_names, with_original_names
+from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.network import Network
+from llmrl.models.residual_lora import as_plain_weights, start_of
 
 
 def adapter_rank(model: Any) -> int | None:
@@ -23,7 +26,7 @@ def adapter_rank(model: Any) -> int | None:
     if config.peft_type != "LORA" or config.use_dora or others:
         cause = f"{others[0]} is trained" if others else "the adapter is of another kind"
         raise UsageError(f"vLLM loads only plain LoRA adapters, but {cause}. Train plain LoRA, or the full weights.")
-    return max([config.r, *config.rank_pattern.values()])
+    return max([config.r, *config.rank_pattern.values()]) * (2 if start_of(model) else 1)
 
 
 @torch.no_grad()
@@ -35,8 +38,7 @@ def gather_weights(policy: Network, dtype: torch.dtype, *, adapter: bool, keep: 
             continue
         seen.add(id(tensor))
         # Buffers, and the few weights that a model holds in fp32 whatever its precision, stay as they are.
-        strict = stays_in_fp32(policy.model, name)
-        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not strict:
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and name not in policy.fp32_names:
             tensor = tensor.to(policy.dtype).to(dtype)
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if keep:
@@ -50,11 +52,22 @@ def write_full(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
 
 
 def write_adapter(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
-    wrapped = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    wrapped = {PEFT_PREFIX + name: weight for name, weight in weights.items()}
     # Left to decide about the embeddings, peft would ask the hub about the base model.
     adapter = get_peft_model_state_dict(model, wrapped, model.active_adapter, save_embedding_layers=False)
-    _write(folder / "adapter_model.safetensors", adapter)
+    _write(folder / ADAPTER_FILE, _as_vllm_names_them(model.get_base_model(), as_plain_weights(model, adapter)))
     model.active_peft_config.save_pretrained(folder)
+    amend_config(model, folder)
+
+
+def _as_vllm_names_them(base: Any, adapter: dict[str, Tensor]) -> dict[str, Tensor]:
+    """vLLM follows transformers where that has moved a layer, but not where it has renamed one, as in DeepSeek V4."""
+    layers = {key: key.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for key in adapter}
+    original = dict(zip(layers.values(), original_names(base, [f"{layer}.weight" for layer in layers.values()])))
+    original = {layer: name.removesuffix(".weight") for layer, name in original.items()}
+    if all(layer.split(".")[-1] == name.split(".")[-1] for layer, name in original.items() if layer != "lm_head"):
+        return adapter
+    return {key.replace(layer, original[layer], 1): adapter[key] for key, layer in layers.items()}
 
 
 def write_empty(folder: Path) -> None:

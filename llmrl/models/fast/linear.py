@@ -113,7 +113,8 @@ def reorder_linears(model: nn.Module, device: torch.device) -> list[Product]:
         if type(layer) in (nn.Linear, Conv1D, LeanLora) and not is_patched(layer)
     }
     inner = {id(part) for layer in linears.values() for part in layer.modules() if part is not layer}
-    layers = {name: layer for name, layer in linears.items() if id(layer) not in inner}
+    # peft's trainable tokens ask what type of layer they wrap.
+    layers = {name: layer for name, layer in linears.items() if id(layer) not in inner and "token_adapter" not in name}
     if sum(layer.weight.nbytes for layer in layers.values()) > working_memory(device) // 2:
         return []
     products = []
