@@ -17,10 +17,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 rounds away small updates"
     )
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
     options = parser.parse_args(argv)
     quiet_loading()
 
-    done = export(options.source, options.destination, options.dtype)
+    done = export(options.source, options.destination, options.dtype, trust_remote_code=options.trust_remote_code)
     for path, damage in done.damaged.items():
         print(f"Warning: {path} is damaged: {damage}.")
     print(f"Wrote {options.destination} from {done.source}" + ("." if done.step is None else f", at step {done.step}."))

@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 from llmrl.errors import RunError, UsageError
+from llmrl.models.adapters import merge_adapter
 from llmrl.models.loading import ModelSource
+from llmrl.models.precision import cast_weights
 from llmrl.models.saving import save_pretrained
 from llmrl.models.witness import WITNESS_FILE, own_logprobs, probe_ids, write_witness
 from llmrl.runs.files import find_damage, holds_model, read_manifest, whole_or_nothing
@@ -56,29 +58,27 @@ def _is_newer(final: Path, checkpoint: Path, folder: RunFolder) -> bool:
     return went_on and final.stat().st_mtime > checkpoint.stat().st_mtime
 
 
-def export(source: Path, destination: Path, dtype: str = "float32") -> Exported:
+def export(source: Path, destination: Path, dtype: str = "float32", *, trust_remote_code: bool = False) -> Exported:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UsageError(f"{destination} already exists. Choose a new folder.")
     if not source.is_dir():
         raise UsageError(f"{source} is not a folder.")
     source, damaged = newest_weights(source)
     # Loading checks a model against the log-probabilities that were saved with it.
-    opened, cpu = ModelSource(source), torch.device("cpu")
+    trust = {"trust_remote_code": trust_remote_code}
+    opened, cpu = ModelSource(source, trust), torch.device("cpu")
     tokenizer, model = opened.tokenizer(), opened.load(torch.float32, cpu)
     ids = probe_ids(model)
     expected = own_logprobs(model, ids)
-    merged = model.merge_and_unload() if opened.has_adapter else model
+    merged = merge_adapter(model) if opened.has_adapter else model
     with whole_or_nothing(destination.resolve(), _step(source)) as folder:
-        save_pretrained(merged.to(getattr(torch, dtype)), folder)
+        save_pretrained(cast_weights(merged, getattr(torch, dtype)), folder)
         tokenizer.save_pretrained(folder)
         del model, merged
-        reopened = ModelSource(folder).load(torch.float32, cpu)
+        reopened = ModelSource(folder, trust).load(torch.float32, cpu)
         gaps = (own_logprobs(reopened, ids) - expected).abs() * expected.exp()
         change = float(gaps.where(expected.isfinite() | expected.isnan(), 0).sum(-1).mean())
         if not change <= _TOLERANCE[dtype]:
-            raise RunError(
-                f"The merged model's log-probabilities differ by {change:.2g}, so nothing was written. "
-                "An adapter on tied embeddings cannot be merged; load it with peft instead."
-            )
+            raise RunError(f"The merged model's log-probabilities differ by {change:.2g}, so nothing was written.")
         write_witness(reopened, folder)
     return Exported(source, _step(source), change, (source / WITNESS_FILE).exists(), damaged)
