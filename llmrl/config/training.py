@@ -120,7 +120,9 @@ class TrainingConfig(metaclass=Checked):
     use_peft: bool = option(False, "Train a LoRA adapter.")
     lora_r: int = option(16, "The adapter's rank.", at_least=1, at_most=8192)
     lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_r.", at_least=1)
-    lora_target_modules: str | list[str] = option("all-linear", "Modules that get an adapter.")
+    lora_target_modules: str | list[str] | None = option(
+        None, "Modules that get an adapter; if unset, the language model's plain linear layers."
+    )
     gradient_checkpointing: bool = option(False, "Recompute layers to save memory.", free_on_resume=True)
     max_tokens_per_batch: int | None = option(
         None, "Tokens in one forward pass; from the device's memory if unset.", at_least=1, free_on_resume=True

@@ -143,6 +143,10 @@ class Identity:
     def _changed_options(self, state: State) -> Iterator[Change]:
         options = fields(self.config)
         now, before = _options(asdict(self.config)), _options({f.name: f.default for f in options} | state.config)
+        # On a dense model these two give the same adapter.
+        is_same_adapter = state.identity["peft_config"] == self.inputs["peft_config"]
+        if is_same_adapter and [before["lora_target_modules"], now["lora_target_modules"]] == ["all-linear", None]:
+            before["lora_target_modules"] = None
         for name in (option.name for option in options if not option.metadata["free_on_resume"]):
             if before[name] != now[name]:
                 yield Change(name, f"{name} was {before[name]!r} and is now {now[name]!r}")

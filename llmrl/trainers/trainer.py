@@ -43,6 +43,15 @@ def _needs_default_beta(args: TrainingConfig) -> bool:
     return True
 
 
+def _began_on_all_linear(args: TrainingConfig) -> bool:
+    """Checkpoints hold adapters from when that was the default, with experts and towers in them."""
+    if args.use_peft and args.lora_target_modules is None and not args.overwrite_output_dir:
+        for checkpoint in RunFolder(args.output_dir).checkpoints():
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return State.read(checkpoint).config["lora_target_modules"] == "all-linear"
+    return False
+
+
 class Trainer:
     """
     Args:
@@ -90,6 +99,8 @@ class Trainer:
         has_reward_model = any(isinstance(reward.function, RewardModel) for reward in inputs.rewards)
         if has_reward_model and _needs_default_beta(args):
             args = replace(args, beta=REWARD_MODEL_BETA)
+        if _began_on_all_linear(args):
+            args = replace(args, lora_target_modules="all-linear")
         if not eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
         longest_prompt = max(*self.survey.lengths, *(len(task.prompt_ids) for task in eval_tasks), 0)
