@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -15,7 +15,7 @@ lazy import filelock
 from llmrl.errors import UsageError
 from llmrl.runs import logs, settings_file
 from llmrl.runs.files import discard, flush_to_disk, holds_model, remove
-from llmrl.runs.state import checkpoint_damage, is_checkpoint
+from llmrl.runs.state import State, checkpoint_damage, is_checkpoint
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _LEFTOVER = re.compile(r"\.(checkpoint-\d+|final|best)\.(partial|old|deleted)")
@@ -73,6 +73,13 @@ class RunFolder:
                 return checkpoint, damaged
             damaged[checkpoint] = damage
         return None, damaged
+
+    def checkpointed_options(self) -> dict[str, Any]:
+        """Those of the newest checkpoint that can be read, if there is one."""
+        for checkpoint in reversed(self.checkpoints()):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return State.read(checkpoint).config
+        return {}
 
     def _results(self) -> list[Path]:
         """What it would hurt to lose."""

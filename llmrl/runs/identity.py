@@ -106,7 +106,7 @@ class Identity:
         if state.trainer != type(self.config).__name__:
             raise UsageError(f"{path} was written under a {state.trainer}, not a {type(self.config).__name__}.")
         identity = self._with_original_start(state)
-        changes = [*identity._changed_options(state), *identity._changed_inputs(state)]
+        changes = [*self._changed_options(state), *identity.changed_inputs(state)]
         is_repair = reward_failed and not any(change.description.startswith(_REWARD_NAMES) for change in changes)
         refused = [c for c in changes if c.name not in allowed and not (is_repair and c.name == "reward_funcs")]
         if fixed := [change for change in changes if change.name in _NEVER_CHANGED]:
@@ -151,7 +151,7 @@ class Identity:
             if before[name] != now[name]:
                 yield Change(name, f"{name} was {before[name]!r} and is now {now[name]!r}")
 
-    def _changed_inputs(self, state: State) -> Iterator[Change]:
+    def changed_inputs(self, state: State) -> Iterator[Change]:
         is_old = state.format_version == 1
         for name, now in (self.inputs | self.format_1_inputs if is_old else self.inputs).items():
             before = state.identity[name]

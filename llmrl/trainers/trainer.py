@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -24,7 +23,6 @@ from llmrl.rollout.collector import Collector
 from llmrl.runs.folder import RunFolder
 from llmrl.runs.identity import Identity, code_identity, data_identity, format_1_identity, model_identity
 from llmrl.runs.run import Run
-from llmrl.runs.state import State
 from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.trainers.description import recorded, recorded_rows, summary
@@ -32,24 +30,15 @@ from llmrl.trainers.inputs import Inputs
 from llmrl.trainers.loop import Loop
 
 
-def _needs_default_beta(args: TrainingConfig) -> bool:
-    """A learned reward can pay well for gibberish, unless a KL term holds the policy to language."""
-    if args.beta or "beta" in args.given:
-        return False
-    # A run that began without one goes on as it was.
-    for checkpoint in [] if args.overwrite_output_dir else RunFolder(args.output_dir).checkpoints():
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return State.read(checkpoint).config["beta"] > 0
-    return True
-
-
-def _began_on_all_linear(args: TrainingConfig) -> bool:
-    """Checkpoints hold adapters from when that was the default, with experts and towers in them."""
-    if args.use_peft and args.lora_target_modules is None and not args.overwrite_output_dir:
-        for checkpoint in RunFolder(args.output_dir).checkpoints():
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                return State.read(checkpoint).config["lora_target_modules"] == "all-linear"
-    return False
+def _with_defaults(args: TrainingConfig, *, has_reward_model: bool) -> TrainingConfig:
+    """A run that is resumed keeps the defaults that it began with."""
+    began = {} if args.overwrite_output_dir else RunFolder(args.output_dir).checkpointed_options()
+    # A learned reward can pay well for gibberish, unless a KL term holds the policy to language.
+    if has_reward_model and not args.beta and "beta" not in args.given and began.get("beta") != 0:
+        args = replace(args, beta=REWARD_MODEL_BETA)
+    if args.use_peft and args.lora_target_modules is None and began.get("lora_target_modules") == "all-linear":
+        args = replace(args, lora_target_modules="all-linear")
+    return args
 
 
 class Trainer:
@@ -97,10 +86,7 @@ class Trainer:
         schedule.leave_out(eval_tasks)
         self.survey = schedule.survey()
         has_reward_model = any(isinstance(reward.function, RewardModel) for reward in inputs.rewards)
-        if has_reward_model and _needs_default_beta(args):
-            args = replace(args, beta=REWARD_MODEL_BETA)
-        if _began_on_all_linear(args):
-            args = replace(args, lora_target_modules="all-linear")
+        args = _with_defaults(args, has_reward_model=has_reward_model)
         if not eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
         longest_prompt = max(*self.survey.lengths, *(len(task.prompt_ids) for task in eval_tasks), 0)
