@@ -10,20 +10,27 @@ from typing import Any
 HIDDEN = "<secret>"
 
 _SURE_NAME = (
-    r"(?:[\w-]*?(?:api|access|private|secret|subscription)[_-]?key|[\w-]*?(?:secret|password|passwd|credentials?)"
-    r"|(?:[\w-]*?(?:hf|hub|auth|access|api|bearer|refresh|session|security)[_-]?)?token|authorization|auth|cookie)"
+    r"(?:[\w-]*?(?:(?:api|access|private|secret|subscription)[_-]?key|secret|password|passwd|credential)s?"
+    r"|[\w-]*?(?:hf|hub|auth|access|api|bearer|refresh|session|security)[_-]?token|authorization|cookie)(?:[_-]?\d+)?"
 )
-# `eos_token` and `answer_key` are no secrets, so under other such names the value decides.
-_LIKELY_NAME = re.compile(r"(?i)(?:.*[_-])?(?:key|token)")
-_KEY_LIKE = re.compile(r"(?=.*\d)[\w.+/=-]{8,}|[\w.+/=-]{24,}")
+_SHORT_NAME = r"(?:token|auth)"  # a secret as a setting, but a common word in text
+# `eos_token` and `answer_key` are no secrets, so under such names the value decides: `solution_v2` is only words.
+_LIKELY_NAME = re.compile(r"(?i)(?:.*[_-])?(?:key|token)s?(?:[_-]?\d+)?")
+_KEY_LIKE = (
+    r"(?![a-z]{1,15}\d{0,2}(?:[_.][a-z]{0,15}\d{0,2})*+(?![\w+/=-]))(?:(?=[\w.+/=-]*\d)[\w.+/=-]{8,}|[\w.+/=-]{24,})"
+)
 _IN_TEXT = re.compile(
     r"(?<=://)[^/\s@]{1,512}(?:@[^/\s@]{0,512})*(?=@)"
     r"|(?<![\w-])(?:hf_|sk-|ghp_|github_pat_|xox[bp]-|AKIA|AIza)[\w-]{16,}"
     r"|(?<=Bearer )[\w.+/=-]{8,}"
-    rf"|(?P<query>[?&](?i:{_SURE_NAME}|key|[\w-]*sig(?:nature)?)=)[^&\s'\"]+"
-    rf"|(?P<quoted>(?<![\w-])(?i:{_SURE_NAME})['\"]? ?[:=] ?['\"])[^'\"\n]+"
-    rf"|(?P<line>(?m:^) *(?i:{_SURE_NAME}): )\S+"
+    rf"|([?&](?i:{_SURE_NAME}|{_SHORT_NAME}|key|[\w-]*sig(?:nature)?)=)[^&\s'\"]+"
+    rf"|((?<![\w-])(?i:{_SURE_NAME})['\"]? ?[:=] ?['\"])[^'\"\n]+"
+    rf"|((?<![\w-])(?i:{_SURE_NAME})=)[^\s;&'\"]+"
+    rf"|((?:(?m:^) *|['\"])(?i:{_SURE_NAME}): )[^'\"\n]+"
+    rf"|((?<![\w-])(?i:{_SHORT_NAME})['\"]? ?[:=] ?['\"]?){_KEY_LIKE}"
 )
+# The model reads these, and every logged prompt shows them.
+_PROMPT_TEXT = ("system_prompt", "prompt_template", "stop_strings")
 _MIN_REMEMBERED = 6
 _seen: set[str] = set()  # so that they can be found in any message, such as a server's
 
@@ -31,7 +38,7 @@ _seen: set[str] = set()  # so that they can be found in any message, such as a s
 def scrubbed(text: str) -> str:
     for secret in sorted(_seen, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    return _IN_TEXT.sub(lambda found: (found["query"] or found["quoted"] or found["line"] or "") + HIDDEN, text)
+    return _IN_TEXT.sub(lambda found: "".join(filter(None, found.groups())) + HIDDEN, text)
 
 
 def is_secret(name: Any, value: Any) -> bool:
@@ -39,8 +46,13 @@ def is_secret(name: Any, value: Any) -> bool:
         return False
     if isinstance(value, str) and value.startswith("<") and value != HIDDEN:
         return False  # a special token
-    is_likely = _LIKELY_NAME.fullmatch(name) and isinstance(value, str) and _KEY_LIKE.fullmatch(value)
-    return bool(is_likely or re.fullmatch(_SURE_NAME, name, re.IGNORECASE))
+    if re.fullmatch(f"{_SURE_NAME}|{_SHORT_NAME}", name, re.IGNORECASE):
+        return True
+    return bool(_LIKELY_NAME.fullmatch(name)) and any(re.fullmatch(_KEY_LIKE, text) for text in _texts(value))
+
+
+def _texts(value: Any) -> list[str]:
+    return [text for text in (value if isinstance(value, list | tuple) else [value]) if isinstance(text, str)]
 
 
 def redacted(value: Any, *, drop: bool = False) -> Any:
@@ -50,9 +62,9 @@ def redacted(value: Any, *, drop: bool = False) -> Any:
     if not isinstance(value, Mapping):
         return scrubbed(value) if isinstance(value, str) else value
     secrets = {name: item for name, item in value.items() if is_secret(name, item)}
-    _seen.update(item for item in secrets.values() if isinstance(item, str) and len(item) >= _MIN_REMEMBERED)
+    _seen.update(text for item in secrets.values() for text in _texts(item) if len(text) >= _MIN_REMEMBERED)
     kept = {
-        name: HIDDEN if name in secrets else redacted(item, drop=drop)
+        name: HIDDEN if name in secrets else item if name in _PROMPT_TEXT else redacted(item, drop=drop)
         for name, item in value.items()
         if not (drop and name in secrets)
     }

@@ -296,6 +296,7 @@ class Session:
         """`self.model` with the current weights, even under FSDP2. Training goes on from what it then holds."""
         with self.weights.in_model(changed=True):
             yield self.model
+            start_from_rank_0(self.model, self.ranks)
         self._edits = edit_counts(self.model)
 
     def restore_model(self) -> None:
@@ -316,7 +317,7 @@ class Session:
 
     def _notice_edits(self) -> None:
         """The user may have written to `self.model`, of which the networks and the engine can hold copies."""
-        if self._edits != edit_counts(self.model):
+        if any(self.ranks.gather(lambda: self._edits != edit_counts(self.model))):
             self.adopt_model()
 
 

@@ -72,7 +72,7 @@ def _rooted(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_rooted(item, folder) for item in value]
     if isinstance(value, dict):
-        return {name: item if name == "args" else _rooted(item, folder) for name, item in value.items()}
+        return {name: item if name in ("args", "columns") else _rooted(item, folder) for name, item in value.items()}
     if not isinstance(value, str) or not value:
         return value
     return str(folder / value) if glob.glob(re.sub(r"(?<=\.py):[\w.]+$", "", value), root_dir=folder) else value

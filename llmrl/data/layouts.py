@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import dropwhile
 from typing import Any
 
 from llmrl.errors import UsageError
@@ -22,7 +23,8 @@ _SHAREGPT_ROLES = {
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
 _PICTURE_COLUMN = re.compile(r"(?i)(?:image|img|picture|photo)s?(?:[_ ](?:path|url|file|filename)s?)?")
-_PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)\b|^data:image/|^https?://")
+_PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)(?:\?\S*|['\"]\])?\s*$|^data:image/")
+_MAY_HOLD_PICTURES = re.compile(r"(?i)image|img|picture|photo|screenshot|figure|diagram|^file_name$")
 
 
 def parsed_cell(value: Any) -> Any:
@@ -76,14 +78,31 @@ def without_gold_reply(prompt: Prompt, column: str) -> tuple[Prompt, Message | N
     """A conversation ends with the reply to learn. Only in a column of prompts is that a start to continue."""
     if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" or "prompt" in column.lower():
         return prompt, None
-    if len(prompt) == 1:
+    asked = list(dropwhile(lambda turn: turn["role"] == "assistant", reversed(prompt)))[::-1]
+    if not asked:
         raise UsageError(f"{column!r} holds a reply, but nothing that it answers.")
-    return prompt[:-1], prompt[-1]
+    return asked, prompt[-1]
+
+
+def with_system(prompt: Prompt, row: Mapping[str, Any], column: str) -> Prompt:
+    """ShareGPT keeps the system message beside the conversation."""
+    system = row.get("system") if column in CONVERSATION_COLUMNS else None
+    if isinstance(prompt, str) or prompt[0]["role"] == "system" or not (system and isinstance(system, str)):
+        return prompt
+    return [{"role": "system", "content": system}, *prompt]
+
+
+def is_chat(value: Any) -> bool:
+    if isinstance(value, str):
+        return _CHAT_AS_TEXT.match(value) is not None
+    return isinstance(value, list) and any(
+        isinstance(turn, Mapping) and {"role", "from"} & turn.keys() for turn in value
+    )
 
 
 def with_answer(row: Mapping[str, Any], gold_reply: Message | None) -> Mapping[str, Any]:
     """verl keeps the gold answer in `reward_model.ground_truth`. A row's own `answer` wins."""
-    if "answer" in row:
+    if row.get("answer") is not None:
         return row
     if isinstance(verl := parsed_cell(row.get("reward_model")), Mapping) and "ground_truth" in verl:
         return {**row, "answer": verl["ground_truth"]}
@@ -93,11 +112,14 @@ def with_answer(row: Mapping[str, Any], gold_reply: Message | None) -> Mapping[s
 def picture_column(row: Mapping[str, Any]) -> str | None:
     """One that holds pictures or their paths. Text such as a Docker image's name does not count."""
 
-    def is_picture(value: Any) -> bool:
+    def is_picture(name: str, value: Any) -> bool:
         if isinstance(value, list | tuple):
-            return any(map(is_picture, value))
-        return bool(_PICTURE.search(value)) if isinstance(value, str) else not isinstance(value, int | float | None)
+            return any(is_picture(name, item) for item in value)
+        is_sure = _PICTURE_COLUMN.fullmatch(name) is not None
+        if isinstance(value, str):
+            return _PICTURE.search(value) is not None or (is_sure and value.startswith(("http://", "https://")))
+        is_loaded = hasattr(value, "getpixel") or (isinstance(value, Mapping) and "bytes" in value)
+        return is_loaded or (is_sure and not isinstance(value, int | float | None))
 
-    return next(
-        (name for name, value in row.items() if _PICTURE_COLUMN.fullmatch(str(name)) and is_picture(value)), None
-    )
+    named = (name for name in row if isinstance(name, str) and _MAY_HOLD_PICTURES.search(name))
+    return next((name for name in named if is_picture(name, row[name])), None)

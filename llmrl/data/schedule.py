@@ -21,6 +21,7 @@ from llmrl.types import Task
 
 CHECKED_ROWS = 10_000
 _READ_AT_ONCE = 500
+_UNREPEATABLE = "different on every pass"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -32,7 +33,12 @@ def digest(value: Any) -> str:
     """The same in every process, for values that JSON or repr can tell apart."""
 
     def plain(other: Any) -> Any:
-        return sorted(other) if isinstance(other, set) else _ADDRESS.sub("", repr(other))
+        if not isinstance(other, set | frozenset):
+            return _ADDRESS.sub("", repr(other))
+        try:
+            return sorted(other)
+        except TypeError:
+            return sorted(other, key=repr)
 
     return hashlib.blake2b(json.dumps(value, default=plain).encode(), digest_size=16).hexdigest()
 
@@ -44,6 +50,11 @@ class Survey:
     fingerprint: str
     evaluated: int  # rows that are left out because they repeat a held-out prompt
     first_prompt: str  # as the model reads it
+
+    @property
+    def repeats(self) -> bool:
+        """Whether another reader would get the same rows."""
+        return self.fingerprint != _UNREPEATABLE
 
     @property
     def skipped(self) -> int:
@@ -136,9 +147,7 @@ class Schedule:
                 "other prompts. To score the training prompts, pass them to the trainer's evaluate()."
             )
         repeats = all(digest(row) == digest(again) for (_, row), again in zip(start, self._dataset))
-        return Survey(
-            seen, lengths, fingerprint.hexdigest() if repeats else "different on every pass", evaluated, first
-        )
+        return Survey(seen, lengths, fingerprint.hexdigest() if repeats else _UNREPEATABLE, evaluated, first)
 
     def total_steps(self, config: TrainingConfig) -> int:
         if config.max_steps is not None:

@@ -71,6 +71,7 @@ class TaskReader:
         if self.prompt_template is None:
             column = self._prompt_column(row)
             prompt, gold_reply = layouts.without_gold_reply(layouts.as_prompt(row[column]), column)
+            prompt = layouts.with_system(prompt, row, column)
         else:
             prompt, gold_reply = filled(self.prompt_template, row), None
             if not prompt:

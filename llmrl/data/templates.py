@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llmrl.data.layouts import parsed_cell
+from llmrl.data.layouts import is_chat, parsed_cell
 from llmrl.errors import UsageError
 
 _NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
 _STEP = r"""\[(?P<index>-?\d+)\]|\[['"]?(?P<key>[^\]'"{}]+)['"]?\]|\.(?P<attribute>\w+)"""
 # JSON examples, sets and the arguments of LaTeX commands, as in \boxed{answer}, are no fields and need no escaping.
 _PART = re.compile(
-    rf"(?P<latex>\\(?!n[A-Z])[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+)|\{{\{{(?P<escaped>[^{{}}]*)\}}\}}"
+    rf"\{{\{{\{{(?P<braced>{_NAME})\}}\}}\}}|(?P<latex>\\(?!n[A-Z])[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+)"
+    rf"|\{{\{{(?P<escaped>[^{{}}]*)\}}\}}"
     rf"|\{{(?P<field>(?P<column>{_NAME})(?P<path>(?:{_STEP})*)(?::(?P<form>[-+<>^,_.\d]*\d[-+<>^,_.\dA-Za-z%]*))?)\}}"
     r"|\{(?P<other>[^{}\n]+)\}"
 )
@@ -19,21 +20,27 @@ _PART = re.compile(
 
 def template_fields(template: str) -> list[str]:
     """The columns that it may read."""
-    return [name for part in _PART.finditer(template) if (name := part["column"] or part["other"])]
+    return [
+        name
+        for part in _PART.finditer(template)
+        if (name := part["braced"] or part["column"] or (part["other"] or "").strip())
+    ]
 
 
 def filled(template: str, row: Mapping[str, Any]) -> str:
     def fill(part: re.Match[str]) -> str:
+        if part["braced"]:
+            return f"{{{filled(f'{{{part["braced"]}}}', row)}}}"
         if part["escaped"] is not None:
             return f"{{{part['escaped']}}}"
         # A column's own name may hold anything, as "Price (USD)" does.
-        if (whole := part["field"] or part["other"]) in row:
+        if (whole := part["field"] or (part["other"] or "").strip()) and whole in row:
             return _text(row[whole], whole)
-        if part["field"] is None:
+        if part["field"] is None and not _is_near_miss(whole, row):
             return part[0]
         if part["column"] not in row:
             raise UsageError(
-                f"There is no column {part['column']!r}, only {', '.join(map(repr, row))}. "
+                f"There is no column {part['column'] or whole!r}, only {', '.join(map(repr, row))}. "
                 f"For plain braces in prompt_template, write {{{part[0]}}}."
             )
         value = row[part["column"]]
@@ -52,7 +59,17 @@ def filled(template: str, row: Mapping[str, Any]) -> str:
     return _PART.sub(fill, template)
 
 
+def _is_near_miss(text: str, row: Mapping[str, Any]) -> bool:
+    """As in {question!r}, or a misspelt {Price (USD)}."""
+    formatted = re.fullmatch(rf"({_NAME})[!:]\w", text)
+    return bool(formatted and formatted[1] in row) or re.fullmatch(rf"{_NAME} \(\w+\)", text) is not None
+
+
 def _text(value: Any, field: str, form: str = "") -> str:
     if value is None:
         raise UsageError(f"{field!r}, which prompt_template uses, has no value.")
+    if is_chat(value):
+        raise UsageError(
+            f"{field!r} holds a chat, which prompt_template cannot show. Name it in prompt_column instead."
+        )
     return format(value, form)

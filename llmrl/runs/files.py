@@ -4,6 +4,7 @@ import filecmp
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,11 @@ _MODEL_FILES = (
     "model*.safetensors*",
     "pytorch_model*.bin*",
     "critic.safetensors",
+)
+_FORMAT_1_FILES = re.compile(
+    r"(model(-\d+-of-\d+)?|adapter_model|critic|optimizer)\.safetensors(\.index\.json)?|llmrl_\w+\.json"
+    r"|(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|\w+\.model|(special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.jinja|additional_chat_templates/.*"
 )
 
 
@@ -61,20 +67,30 @@ def _is_inside(folder: Path, name: str) -> bool:
     return (folder / name).parent.resolve().is_relative_to(folder.resolve())
 
 
-def find_damage(folder: Path, also: str = "") -> str | None:
-    """What is wrong with the tensors, or with the file `also`. Users may edit the rest, such as a chat template."""
-    listed = (read_manifest(folder) or {"files": dict.fromkeys(_files(folder))})["files"]
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with its files. Users may edit settings such as a chat template, or delete the witness."""
+    listed = (read_manifest(folder) or {"files": dict.fromkeys(filter(_is_of_format_1, _files(folder)))})["files"]
     for name, checksum in listed.items():
+        file, is_ours_alone = folder / name, name.endswith(".safetensors") or name.startswith("llmrl_")
         try:
-            if checksum is None and name.endswith(".safetensors"):
-                safe_open(folder / name, "numpy")
-            elif checksum and (name.endswith(".safetensors") or name == also) and _checksum(folder / name) != checksum:
-                return f"{name} is not as it was written"
+            if checksum and is_ours_alone:
+                if _checksum(file) != checksum:
+                    return f"{name} is not as it was written"
+            elif name.endswith(".safetensors"):
+                safe_open(file, "numpy")
+            elif name.endswith(".json") and (checksum is None or _checksum(file) != checksum):
+                json.loads(file.read_bytes())
         except FileNotFoundError:
-            return f"{name} is missing"
-        except (OSError, SafetensorError) as error:
+            if name.endswith((".safetensors", "config.json")) and name != "generation_config.json":
+                return f"{name} is missing"
+        except (OSError, ValueError, SafetensorError) as error:
             return f"{name} cannot be read: {error}"
     return None
+
+
+def _is_of_format_1(name: str) -> bool:
+    """That format kept no list of its files."""
+    return _FORMAT_1_FILES.fullmatch(name) is not None
 
 
 def holds_model(folder: Path) -> bool:
@@ -84,8 +100,9 @@ def holds_model(folder: Path) -> bool:
 def discard(folder: Path, heir: Path) -> None:
     """Deletes what llmrl wrote in `folder`. Whatever the user has added there moves to `heir`."""
     names, manifest = _files(folder), read_manifest(folder)
-    # Format 1 kept no list.
-    ours = {MANIFEST, *manifest["files"]} if manifest else {*names} if holds_model(folder) else set()
+    ours = {MANIFEST, *(manifest["files"] if manifest else filter(_is_of_format_1, names))}
+    if manifest is None and "adapter_config.json" in ours:
+        ours.add("README.md")  # peft's model card
     for name in sorted(names, key=MANIFEST.__eq__):
         if name in ours:
             (folder / name).unlink()
@@ -95,10 +112,15 @@ def discard(folder: Path, heir: Path) -> None:
     shutil.rmtree(folder)
 
 
+def heir_of(path: Path) -> Path:
+    """Where the user's files go when a folder is deleted. Under a checkpoint's name they could be taken for one."""
+    return path.with_name(f"{path.name}-kept") if path.name.startswith("checkpoint-") else path
+
+
 def remove(path: Path) -> None:
     """Renames a folder first, so that a half-deleted one is never taken for a whole one."""
     if path.is_dir() and not path.is_symlink():
-        discard(path.rename(path.with_name(f".{path.name}.deleted")), path)
+        discard(path.rename(path.with_name(f".{path.name}.deleted")), heir_of(path))
     else:
         path.unlink(missing_ok=True)
 

@@ -14,7 +14,7 @@ lazy import filelock
 
 from llmrl.errors import UsageError
 from llmrl.runs import logs, settings_file
-from llmrl.runs.files import discard, flush_to_disk, holds_model, remove
+from llmrl.runs.files import discard, flush_to_disk, heir_of, holds_model, read_manifest, remove
 from llmrl.runs.state import State, checkpoint_damage, is_checkpoint
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -62,8 +62,10 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Ours, oldest first."""
-        named = (path for path in self.path.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name))
-        return sorted(filter(is_checkpoint, named), key=step_of)
+        return sorted(filter(is_checkpoint, self._numbered()), key=step_of)
+
+    def _numbered(self) -> list[Path]:
+        return [path for path in self.path.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name)]
 
     def newest_whole_checkpoint(self) -> tuple[Path | None, dict[Path, str]]:
         """And what is wrong with each later one."""
@@ -94,7 +96,9 @@ class RunFolder:
         if self.path.is_file():
             raise UsageError(f"output_dir {self.path} is a file.")
         is_ours = bool(self.checkpoints()) or settings_file.describes_a_run(self.path)
-        theirs = [path for path in self.path.glob("checkpoint-*") if holds_model(path) and not is_checkpoint(path)]
+        passed = max(map(step_of, self.checkpoints()), default=0) if resume else 0
+        ahead = (path for path in self._numbered() if step_of(path) > passed and not is_checkpoint(path))
+        theirs = [path for path in ahead if holds_model(path) and read_manifest(path) is None]
         if theirs := theirs + ([] if is_ours else self._results() + self._logs()):
             raise UsageError(
                 f"{self.path} holds a {theirs[0].name} that llmrl did not write. Choose another output_dir."
@@ -187,7 +191,7 @@ class RunFolder:
             elif match[2] == "old" and match[1] in _MODELS and not own.exists():
                 leftover.rename(own)
             else:
-                discard(leftover, own)
+                discard(leftover, heir_of(own))
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         settings_file.write(self.home, settings)

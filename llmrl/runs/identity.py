@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from llmrl.config import TrainingConfig
 from llmrl.config.options import suggestion
+from llmrl.config.training import REWARD_MODEL_BETA
 from llmrl.data.schedule import digest
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
@@ -15,7 +16,7 @@ from llmrl.models.witness import fingerprint
 from llmrl.redaction import redacted
 from llmrl.rewards.loading import Reward
 from llmrl.runs.state import Inputs, Position, State
-from llmrl.runs.user_code import outline
+from llmrl.runs.user_code import is_plain, outline
 from llmrl.types import Task
 
 _ADAPTER_SETTINGS = ("peft_type", "r", "lora_alpha", "target_modules", "use_rslora", "use_dora", "modules_to_save")
@@ -23,6 +24,9 @@ _TRAINED, _REWARD_NAMES = "the starting model's trained weights", "the list of r
 # These decide which tensors a checkpoint has, and what they mean.
 _NEVER_CHANGED = ("peft_config", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "critic", "critic_model")
 _SCORING = ("eval_", "reward_", "num_generations_eval", "tools")
+
+
+Format1Inputs = dict[str, set[str | None] | None]  # the digests that may have been stored; None for any
 
 
 class Change(NamedTuple):
@@ -77,23 +81,35 @@ def code_identity(rewards: Sequence[Reward], specs: Any, world: World | None) ->
     }
 
 
-def format_1_identity(model: Any, beta: float, rewards: Sequence[Reward]) -> Inputs:
-    """The two digests that format 1 made in another way."""
-    fixed = (w for name, w in model.named_parameters() if not w.requires_grad or (beta and "lora_A" not in name))
+def format_1_identity(model: Any, rewards: Sequence[Reward], eval_tasks: Sequence[Task]) -> Format1Inputs:
+    """What format 1 would have recorded, where it did so in another way."""
+    weights = list(model.named_parameters())
+    # The trained weights counted only under a KL term, and a verl row had no `answer`.
+    starts = ((w for name, w in weights if not w.requires_grad or (kl and "lora_A" not in name)) for kl in (0, 1))
+    evaluated = (
+        [(task.prompt, {name: value for name, value in task.columns.items() if name != absent}) for task in eval_tasks]
+        for absent in (None, "answer")
+    )
     named = [(reward.name, getattr(reward.function, "keywords", {})) for reward in rewards]
-    return {"model": {"the starting model": fingerprint(fixed)}, "reward_funcs": {"reward_funcs": digest(named)}}
+    has_secret = any(redacted(keywords) != keywords for _, keywords in named if is_plain(keywords))
+    return {
+        "model": set(map(fingerprint, starts)),
+        "eval_dataset": set(map(digest, evaluated)),
+        "reward_funcs": None if has_secret else {digest(named)},
+    }
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:
     plain = json.loads(json.dumps(values, default=str))
-    return {name: redacted(value, drop=True) for name, value in plain.items()}
+    kept = redacted(plain, drop=True)
+    return {name: kept.get(name) for name in plain}
 
 
 @dataclass(frozen=True)
 class Identity:
     config: TrainingConfig
     inputs: Inputs
-    format_1_inputs: Inputs
+    format_1_inputs: Format1Inputs
 
     def state(self, position: Position, run_id: str) -> State:
         options = _options(asdict(self.config) | {"overwrite_output_dir": False})
@@ -125,7 +141,7 @@ class Identity:
             position = replace(position, beta=self.config.beta)
         if any(change.name.startswith(_SCORING) for change in changes):
             position = replace(position, baseline=None, best_reward=None)
-        return identity, position, changes
+        return identity.with_unknowns_of(state), position, changes
 
     def check_names(self, allowed: Collection[str]) -> None:
         known = [*self.inputs, *(field.name for field in fields(self.config))]
@@ -140,6 +156,14 @@ class Identity:
             return self
         return replace(self, inputs=self.inputs | {"model": own | {_TRAINED: state.identity["model"][_TRAINED]}})
 
+    def with_unknowns_of(self, state: State) -> Identity:
+        """What was an empty container at the start is a reward's state, whatever it holds by now."""
+        inputs = {
+            name: now | {what: None for what, stored in state.identity[name].items() if stored is None and what in now}
+            for name, now in self.inputs.items()
+        }
+        return replace(self, inputs=inputs)
+
     def _changed_options(self, state: State) -> Iterator[Change]:
         options = fields(self.config)
         now, before = _options(asdict(self.config)), _options({f.name: f.default for f in options} | state.config)
@@ -149,14 +173,20 @@ class Identity:
             before["lora_target_modules"] = None
         for name in (option.name for option in options if not option.metadata["free_on_resume"]):
             if before[name] != now[name]:
-                yield Change(name, f"{name} was {before[name]!r} and is now {now[name]!r}")
+                is_new_default = (name, before[name], now[name]) == ("beta", 0, REWARD_MODEL_BETA)
+                hint = " (as by default with a reward model, unless you set beta=0)" if is_new_default else ""
+                yield Change(name, f"{name} was {before[name]!r} and is now {now[name]!r}{hint}")
 
     def changed_inputs(self, state: State) -> Iterator[Change]:
-        is_old = state.format_version == 1
-        for name, now in (self.inputs | self.format_1_inputs if is_old else self.inputs).items():
+        for name, now in self.inputs.items():
             before = state.identity[name]
-            pairs = {what: (before.get(what, ""), now.get(what, "")) for what in (before if is_old else now | before)}
-            differing = [what for what, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
+            if state.format_version > 1:
+                pairs = {what: (before.get(what, ""), now.get(what, "")) for what in now | before}
+                differing = [what for what, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
+            else:
+                ((what, stored),) = before.items()
+                possible = self.format_1_inputs.get(name, {now.get(what)})
+                differing = [] if possible is None or stored in possible else [what]
             # Where the rewards are others, all else about them is too.
             for what in differing[:1] if _REWARD_NAMES in differing else differing:
                 yield Change(name, f"{what} {'are' if what == _TRAINED else 'is'} not the same")

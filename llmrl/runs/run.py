@@ -97,6 +97,8 @@ class Run:
         self._store.load_checkpoint(start.checkpoint, same_model=same_model)
         if start.continues:
             self._saved_step, self._run_id = self.position.step, state.run_id or self._run_id
+        else:
+            self.position = replace(self.position, best_reward=None)  # That model stays in the other run's folder.
         return [change.description for change in changes]
 
     def _take_over_folder(self) -> None:

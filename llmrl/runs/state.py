@@ -59,7 +59,8 @@ class State:
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether llmrl wrote it as one, whole or not."""
-    return any((folder / name).exists() for name in (STATE_FILE, OPTIMIZER_FILE, MANIFEST))
+    listed = (read_manifest(folder) or {"files": ()})["files"]
+    return STATE_FILE in listed or any((folder / name).exists() for name in (STATE_FILE, OPTIMIZER_FILE))
 
 
 def checkpoint_damage(folder: Path) -> str | None:
@@ -73,4 +74,4 @@ def checkpoint_damage(folder: Path) -> str | None:
         return f"{MANIFEST} cannot be read"
     if not (folder / OPTIMIZER_FILE).exists() or not any(folder.glob("*model*.safetensors")):
         return "a safetensors file is missing"
-    return find_damage(folder, also=STATE_FILE)
+    return find_damage(folder)

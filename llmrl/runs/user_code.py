@@ -32,19 +32,23 @@ def outline(name: str, function: Any, options: Mapping[str, Any]) -> dict[str, s
         arguments = _constructor_arguments(function) | arguments
     elif module and definition:
         arguments = _factory_arguments(function, module, definition) | arguments
-    kept = redacted(arguments, drop=True) or {}
-    digests = {
-        f"{name}'s {key}": digest(value) for key, value in kept.items() if value is not None and _is_plain(value)
+    # One that starts empty, such as a cache, is there to be filled.
+    digests: dict[str, str | None] = {
+        f"{name}'s {key}": None
+        for key, value in arguments.items()
+        if isinstance(value, list | dict | set) and not value
     }
+    kept = redacted(arguments, drop=True) or {}
+    digests = {f"{name}'s {key}": digest(v) for key, v in kept.items() if v is not None and is_plain(v)} | digests
     return {**digests, f"{name}'s code": _code_digest(module, definition) if module and definition else None}
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Clients, locks and the like say nothing stable about themselves."""
     if isinstance(value, Mapping):
-        return all(isinstance(key, str | int) for key in value) and _is_plain(list(value.values()))
-    if isinstance(value, list | set | frozenset):
-        return all(map(_is_plain, value))
+        return all(isinstance(key, str | int) for key in value) and is_plain(list(value.values()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(is_plain, value))
     return isinstance(value, str | int | float | Path | None)
 
 

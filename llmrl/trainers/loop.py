@@ -49,6 +49,7 @@ class Loop:
     eval_tasks: Sequence[Task]
     callbacks: Callbacks
     config: TrainingConfig
+    rows_repeat: bool  # whether every rank would draw the same ones
 
     def train(self, run: Run) -> None:
         config, callbacks = self.config, self.callbacks
@@ -85,8 +86,9 @@ class Loop:
         sampled: list[Group] = []
         kept: list[Group] = []
         logged: dict[str, float] = {}
+        on_ranks = self.ranks.together if self.rows_repeat else self.ranks.on_main
         for attempt in range(1 + resamples):
-            tasks, cursor = self.ranks.together(partial(self.schedule.draw, cursor, config.prompts_per_step))
+            tasks, cursor = on_ranks(partial(self.schedule.draw, cursor, config.prompts_per_step))
             seed = rollout_seed(config.seed, position.step, attempt)
             groups, more = self.collector.collect(tasks, seed, config.select(RolloutSettings), stopwatch)
             sampled, logged = sampled + groups, more | logged

@@ -110,7 +110,17 @@ class Trainer:
         collector = Collector(session.sampling, inputs.scorer, inputs.world, ranks, self.state)
         schedule.limit_context(session.context)
         self.schedule, self.rewards = schedule, inputs.rewards
-        self.loop = Loop(session, session.algorithm, ranks, self.schedule, collector, eval_tasks, self._callbacks, args)
+        self.loop = Loop(
+            session,
+            session.algorithm,
+            ranks,
+            self.schedule,
+            collector,
+            eval_tasks,
+            self._callbacks,
+            args,
+            self.survey.repeats,
+        )
 
         self._arguments = {
             "model": inputs.source.name,
@@ -130,7 +140,7 @@ class Trainer:
             model_identity(self.model, has_random_start=has_random_start)
             | data
             | code_identity(inputs.rewards, reward_funcs, inputs.world),
-            format_1_identity(self.model, args.beta, inputs.rewards),
+            format_1_identity(self.model, inputs.rewards, eval_tasks),
         )
         self._summary = summary(args, session, self.survey, total_steps, has_reward_model=has_reward_model)
         self._run: Run | None = None

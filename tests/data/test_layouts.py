@@ -47,6 +47,7 @@ LAYOUTS = {
     "typed parts": lambda q, a: {"messages": turns(parts(q), parts(a))},
     "ShareGPT": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "typed roles": lambda q, a: {"messages": [{"role": "User ", "content": q}, {"role": "ASSISTANT", "content": a}]},
+    "two last turns": lambda q, a: {"messages": [*turns(q, a), turns(q, a)[1]]},
     "verl": lambda q, a: {"prompt": turns(q, a)[:1], "reward_model": {"style": "rule", "ground_truth": a}},
     "with its own answer": lambda q, a: {"messages": turns(q, "Working..."), "answer": a},
 }
@@ -82,6 +83,21 @@ def test_other_layouts_give_our_own_tasks(read, tmp_path, layout, name):
             read(tmp_path / name)
     else:
         assert read(tmp_path / name) == read(CLEAN)
+
+
+def test_a_row_gets_its_own_gold_among_rows_that_have_an_answer_column(read):
+    assert read([{"messages": turns(*pair), "answer": None} for pair in PAIRS]) == read(CLEAN)
+
+
+def test_sharegpts_system_column(read):
+    assert read([LAYOUTS["ShareGPT"](*PAIRS[0]) | {"system": "Be brief."}]) == read(
+        CLEAN[:1], system_prompt="Be brief."
+    )
+
+
+def test_a_chat_is_no_field_of_a_template(read):
+    with pytest.raises(UsageError, match="'messages' holds a chat"):
+        read([LAYOUTS["fine-tuning"](*PAIRS[0])], prompt_template="Solve: {messages}")
 
 
 def test_a_last_reply_is_gold_unless_the_column_holds_prompts(read):
@@ -141,6 +157,7 @@ ROW = {"Question Text": "Why?", "choices": ["a", "b"], "meta": '{"n": 2.5}', "Pr
     ("template", "expected"),
     [
         ("{Question Text} {choices[0]} or {choices[-1]}", "Why? a or b"),
+        (r"{ answer } \frac{{{answer}}}{2}", r"b \frac{b}{2}"),
         ("{meta.n:.2f} {meta['n']} {meta[n]} {Price (USD)}", "2.50 2.5 2.5 3"),
         (r"\boxed{} \boxed{answer} \frac{a}{b} \n{answer}", r"\boxed{} \boxed{answer} \frac{a}{b} \nb"),
         ('{"answer": 1} {1, 2} {{your answer}} {{}}', '{"answer": 1} {1, 2} {your answer} {}'),
@@ -150,7 +167,10 @@ def test_template_fields(template, expected):
     assert filled(template, ROW) == expected
 
 
-@pytest.mark.parametrize("template", ["{Question Txt}", "{choices[2]}", "{meta.m}", "{answer[0]}", "{options[0]}"])
+@pytest.mark.parametrize(
+    "template",
+    ["{Question Txt}", "{choices[2]}", "{meta.m}", "{answer[0]}", "{options[0]}", "{answer!r}", "{Price (EUR)}"],
+)
 def test_a_field_that_cannot_be_filled_is_an_error(template):
     with pytest.raises(UsageError, match=r"no column|Cannot fill"):
         filled(template, ROW)
@@ -197,7 +217,14 @@ def test_a_run_shows_its_first_prompt(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "extra", [{"image": "cats/1.png"}, {"Images": ["a.JPG"]}, {"image_url": "https://x.example/7"}]
+    "extra",
+    [
+        {"image": "cats/1.png"},
+        {"Images": ["a.JPG"]},
+        {"image_1": "a.webp"},
+        {"file_name": "a.png"},
+        {"image_url": "https://x.example/7"},
+    ],
 )
 def test_a_column_of_pictures_is_named_unless_it_is_used(read, extra):
     (name,) = extra

@@ -1,6 +1,7 @@
 """What each rank of test_ranks.py runs: ranked_runs.py SCENARIO FOLDER. With one process, it is the reference."""
 
 import os
+import random
 import signal
 import sys
 from contextlib import suppress
@@ -14,7 +15,18 @@ from transformers import TrainerCallback
 
 from llmrl import RunError, Target, UsageError
 from llmrl.distributed.replicated import ReplicatedWeights
-from tests.tiny import HELD_OUT, ROWS, Spy, flat_weights, low_ids, make_model, make_session, make_trainer, weights_of
+from tests.tiny import (
+    HELD_OUT,
+    ROWS,
+    Spy,
+    flat_weights,
+    low_ids,
+    make_model,
+    make_session,
+    make_trainer,
+    spied_run,
+    weights_of,
+)
 
 # Three prompts do not divide over two ranks.
 SHARED = {"prompts_per_step": 3, "max_steps": 2, "beta": 0.1, "learning_rate": 1e-4, "max_grad_norm": 0.0}
@@ -87,6 +99,10 @@ def own_loop(folder, **options):
     return {"samples": samples, "norms": norms, "model": weights, "scores": scores, "refusals": refusals}
 
 
+def random_rows():
+    yield from ({"prompt": str(random.SystemRandom().random())} for _ in ROWS)
+
+
 def unequal_starts(folder):
     """Each rank makes its own adapter, as a script without a seed does."""
     rank, refusals = int(os.environ.get("RANK", 0)), []
@@ -99,7 +115,16 @@ def unequal_starts(folder):
             make_trainer(folder / "refused", **options)
         except UsageError as error:
             refusals.append(str(error))
-    return {"weights": trainer.session.ranks.gather(lambda: weights_of(trainer.model)), "refusals": refusals}
+    session = make_session()
+    session.ranks.on_main(lambda: bool(session.model.load_state_dict(make_model(seed=7).state_dict())))
+    episodes = [session.episode(row["prompt"], "yes") for row in ROWS]
+    _, spy = spied_run(folder / "random", rows=random_rows)
+    return {
+        "weights": trainer.ranks.gather(lambda: weights_of(trainer.model)),
+        "refusals": refusals,
+        "edited": torch.cat(session.logprobs(episodes)),
+        "own prompts": [group.task.prompt_ids == group.episodes[0].prompt_ids for group in spy.groups[0]],
+    }
 
 
 def after_an_exception(folder):

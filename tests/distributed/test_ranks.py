@@ -92,6 +92,11 @@ def test_ranks_start_from_rank_0_or_are_refused(alone, ranked):
     assert causes == ["base_model.model.model.embed_tokens.weight", "seed", "train_dataset"]
 
 
+def test_an_edit_on_rank_0_and_its_random_rows_reach_the_others(alone, ranked):
+    assert relative_error(ranked["unequal"]["edited"], alone["unequal"]["edited"]) < 1e-5
+    assert ranked["unequal"]["own prompts"] == [True, True]
+
+
 def test_an_exception_on_one_rank_leaves_a_whole_model_and_a_checkpoint(alone, ranked):
     assert relative_error(ranked["raised"], alone["raised"]) < 1e-4
     assert (ranked["folder"] / "raised/checkpoint-2").is_dir()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,5 @@ def test_wandb_and_trackio_keep_one_run_across_resumes(tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == [[1, 2, 3], [1]]
     legs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    first, resumed, other = (leg.stem for leg in legs)
-    assert first == resumed != other
+    assert sorted(Counter(leg.stem for leg in legs).values()) == [1, 2]
     assert all(b"frac_reward_zero_std" in leg.read_bytes() and b"TYPEDSECRET" not in leg.read_bytes() for leg in legs)

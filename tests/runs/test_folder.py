@@ -17,6 +17,7 @@ from transformers import TrainerCallback
 from llmrl import RunError, UsageError
 from llmrl.cli import main
 from llmrl.runs.folder import RunFolder
+from tests.runs.test_resume import FIXTURE, fixture_trainer
 from tests.tiny import HELD_OUT, flat_weights, low_ids, make_model, make_trainer, read_log, save, spied_run
 
 BEST = {"eval_dataset": HELD_OUT[:2], "keep_best": True}
@@ -93,7 +94,34 @@ def test_files_that_the_user_adds_to_our_folders_outlive_them(tmp_path):
     make_trainer(tmp_path, max_steps=2, **options).train(True)
     assert not (tmp_path / "checkpoint-1/model.safetensors").exists()
     spied_run(tmp_path, overwrite_output_dir=True, **options)
+    added[2] = tmp_path / "checkpoint-1-kept/notes/mine.txt"
     assert [path.read_text() for path in added] == ["mine"] * 3
+
+
+def test_files_that_the_user_added_to_format_1_stay_too(tmp_path):
+    shutil.copytree(FIXTURE / "run", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "checkpoint-2/NOTES.md").write_text("mine")
+    fixture_trainer(tmp_path, max_steps=3, save_total_limit=1).train(True)
+    assert contents(tmp_path / "checkpoint-2-kept") == {"NOTES.md": b"mine"}
+    assert not (tmp_path / "checkpoint-2").exists()
+
+
+def test_the_users_models_among_the_checkpoints_neither_block_a_resume_nor_are_pruned(tmp_path):
+    trainer, _ = spied_run(tmp_path, max_steps=3, save_steps=3)
+    trainer.save_model(tmp_path / "checkpoint-1")
+    for name in ("checkpoint-2", "checkpoint-9-merged"):
+        save(make_model(), tmp_path / name)
+    make_trainer(tmp_path, max_steps=4, save_steps=1, save_total_limit=1).train(True)
+    assert {path.parent.name[11:] for path in tmp_path.glob("checkpoint-*/model.*")} == {"1", "2", "4", "9-merged"}
+
+
+def test_a_branch_keeps_a_best_model_of_its_own(tmp_path):
+    def best_at_first(completion_ids, trainer_state):
+        return [reward - trainer_state.global_step for reward in low_ids(completion_ids)]
+
+    spied_run(tmp_path / "a", rewards=best_at_first, save_steps=1, **BEST)
+    make_trainer(tmp_path / "b", rewards=best_at_first, max_steps=2, **BEST).train(tmp_path / "a/checkpoint-1")
+    assert (tmp_path / "b/best/model.safetensors").exists()
 
 
 def test_a_manifest_cannot_name_files_outside_its_folder(tmp_path):
@@ -184,6 +212,8 @@ def zero_half(path):
         ("llmrl_state.json", lambda path: path.write_text(path.read_text().replace('"cursor": 6', '"cursor": 0'))),
         ("llmrl_state.json", Path.unlink),
         ("llmrl_manifest.json", zero_half),
+        ("llmrl_witness.json", zero_half),
+        ("config.json", zero_half),
     ],
 )
 def test_damage_is_named_and_the_previous_checkpoint_serves(tmp_path, capsys, name, damage):

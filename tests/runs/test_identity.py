@@ -8,6 +8,7 @@ import pytest
 
 from llmrl import RewardModel, RunError, UsageError
 from llmrl.cli import main
+from llmrl.data.schedule import digest
 from tests.tiny import HELD_OUT, ROWS, low_ids, make_classifier, make_model, make_trainer, read_log, save, spied_run
 
 
@@ -54,6 +55,38 @@ def test_a_rewards_arguments_count_and_its_state_does_not(tmp_path, make, what):
     with pytest.raises(UsageError, match=f"{what} is not the same.*--allow_changes reward_funcs"):
         resume(tmp_path, rewards=make(101))
     assert resume(tmp_path, rewards=used).state.global_step == 2
+
+
+def test_a_cache_that_starts_empty_is_state_and_a_set_has_no_order(tmp_path):
+    def remembering(seen, banned):
+        def reward(completion_ids):
+            seen.append(len(banned))
+            return low_ids(completion_ids)
+
+        return reward
+
+    reward = remembering([], frozenset({"a", 1, None}))
+    for steps in (1, 2, 3):
+        assert resume(tmp_path, rewards=reward, max_steps=steps).state.global_step == steps
+    assert digest(frozenset([0, 8, "a"])) == digest(frozenset([8, 0, "a"]))
+
+
+def test_format_1_knew_verl_rows_without_an_answer_and_rewards_by_their_keys(tmp_path):
+    rows = [{**row, "reward_model": {"ground_truth": "1"}} for row in HELD_OUT[:2]]
+
+    def keyed(completion_ids, api_key):
+        return low_ids(completion_ids)
+
+    spied_run(tmp_path, rewards=partial(keyed, api_key="old"), eval_dataset=rows, save_steps=1)
+    file = tmp_path / "checkpoint-1/llmrl_state.json"
+    state = json.loads(file.read_text())
+    kept = {what: value for aspects in state["identity"].values() for what, value in list(aspects.items())[:1]}
+    del state["run_id"], state["weights"], kept["the list of rewards"]
+    kept["eval_dataset"] = digest([(row["prompt"], {"reward_model": row["reward_model"]}) for row in rows])
+    kept["reward_funcs"] = digest([("keyed", {"api_key": "old"})])
+    file.write_text(json.dumps(state | {"format_version": 1, "identity": kept}))
+    file.with_name("llmrl_manifest.json").unlink()
+    assert resume(tmp_path, rewards=partial(keyed, api_key="new"), eval_dataset=rows).state.global_step == 2
 
 
 def test_a_reward_model_is_known_by_its_weights_and_label(tmp_path):

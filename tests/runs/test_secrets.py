@@ -53,13 +53,25 @@ def test_a_report_hides_what_format_1_saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["token", "hf_token", "apiKey", "OPENAI_API_KEY", "x-api-key", "client_secret", "db_password", "auth"]
+    "name",
+    [
+        "token",
+        "hf_token",
+        "apiKey",
+        "OPENAI_API_KEY",
+        "x-api-key",
+        "client_secret",
+        "db_password",
+        "auth",
+        "api_keys",
+        "openai_api_key_2",
+    ],
 )
 def test_secrets_are_known_by_name(name):
-    assert redacted([{"args": {name: "abc", "n": 1}}]) == [{"args": {name: HIDDEN, "n": 1}}]
+    assert redacted([{"args": {name: "abcDEF123", "n": 1}}]) == [{"args": {name: HIDDEN, "n": 1}}]
     with pytest.raises(UsageError) as raised:
-        GRPOConfig(model_init_kwargs=[{name: "abc"}])
-    assert "abc" not in str(raised.value)
+        GRPOConfig(model_init_kwargs=[{name: "abcDEF123"}])
+    assert "abcDEF123" not in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +79,7 @@ def test_secrets_are_known_by_name(name):
     [
         {"eos_token": "<|im_end|>", "token": True, "max_tokens": 9, "answer_key": "solution", "key": "final_answer"},
         {"system_prompt": "Write to me@example.com. The secret is patience; a token: one word.", "author": "Ann"},
+        {"answer_key": "solution_v2", "system_prompt": "Password: swordfish", "note": 'As {"token": "cat"}'},
         {"url": "https://example.com/a@b?page=2", "model": "hf_models/task-specific-checkpoint-number-one"},
     ],
 )
@@ -75,7 +88,7 @@ def test_other_settings_are_left_alone(settings):
 
 
 @given(
-    st.text("abcXYZ019-_", min_size=24, max_size=60),
+    st.text("abcXYZ019-_", min_size=24, max_size=60).map("X".__add__),
     st.sampled_from(
         [
             "redis://:{}@host",
@@ -83,6 +96,8 @@ def test_other_settings_are_left_alone(settings):
             "https://host/?a=1&api_key={}&b=2",
             "https://host/f?X-Amz-Signature={}",
             "Bearer {}",
+            "Authorization: Basic {}",
+            "host=db password={} user=me",
             "the key sk-{} is wrong",
             "Client(api_key='{}')",
             "line 3:\n  token: {}: x",
