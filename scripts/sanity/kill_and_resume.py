@@ -66,6 +66,7 @@ def damage(folder, draw):
 
 
 def main(kills, scratch):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also under nohup
     steps, moments = 6 * kills, random.Random(0)
     unbroken, killed = scratch / "unbroken", scratch / "killed"
     make_trainer(scratch / "warm", "ppo", eval_dataset=HELD_OUT[:2], **OPTIONS).train()

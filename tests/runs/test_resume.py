@@ -55,6 +55,14 @@ class StopAt(TrainerCallback):
         control.should_training_stop = state.global_step == self.step
 
 
+@pytest.fixture
+def on_hangup():
+    """Sets what SIGHUP does, which is otherwise up to whatever started the tests."""
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda action: signal.signal(signal.SIGHUP, action)
+    signal.signal(signal.SIGHUP, before)
+
+
 def without_times(folder):
     return [{name: value for name, value in step.items() if "time" not in name} for step in read_log(folder)]
 
@@ -106,7 +114,9 @@ def test_evaluating_does_not_change_the_run(tmp_path):
         (lambda: 1 / 0, RunError),
     ],
 )
-def test_an_interrupted_step_leaves_a_checkpoint_of_the_one_before(tmp_path, failure, error):
+def test_an_interrupted_step_leaves_a_checkpoint_of_the_one_before(tmp_path, failure, error, on_hangup):
+    on_hangup(signal.SIG_DFL)
+
     def reward(completion_ids, trainer_state):
         if broken and trainer_state.global_step == 2:
             failure()
@@ -120,6 +130,15 @@ def test_an_interrupted_step_leaves_a_checkpoint_of_the_one_before(tmp_path, fai
     resumed = make_trainer(tmp_path / "run", **options)
     resumed.train(resume_from_checkpoint=True)
     assert torch.equal(flat_weights(resumed), flat_weights(spied_run(tmp_path / "unbroken", **options)[0]))
+
+
+def test_under_nohup_a_hangup_stops_nothing(tmp_path, on_hangup):
+    def reward(completion_ids):
+        os.kill(os.getpid(), signal.SIGHUP)
+        return low_ids(completion_ids)
+
+    on_hangup(signal.SIG_IGN)
+    assert make_trainer(tmp_path, rewards=reward, max_steps=2).train().global_step == 2
 
 
 def test_a_signal_between_minibatches_waits_for_the_step(tmp_path):
