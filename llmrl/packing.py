@@ -13,6 +13,8 @@ from llmrl.types import Batch, Episode, Tokens, Tree
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
+    if first == second:
+        return len(first)
     return next((n for n, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
 
 

@@ -7,31 +7,22 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from llmrl.engines.drawing import Draft, extend
+from llmrl.engines.in_process import InProcessEngine
 from llmrl.engines.protocol import Reply, Request, Sampling
-from llmrl.models.fast.linear import reorder_linears
 from llmrl.models.hardware import working_memory
 from llmrl.models.network import Network
 from llmrl.models.probe import agree, probe_tokens
 
 
-class PlainEngine:
-    is_local = reports_tempered = True
-
+class PlainEngine(InProcessEngine):
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self.model = view.model
         self.model.generation_config = GenerationConfig()
         self.pads = not view.traits.length_sensitive and self._ignores_padding(view.dtype)
         self.context = view.traits.context
-        self._reordered = reorder_linears(self.model, device)
+        super().__init__(view, device)
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
         self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
-
-    def load_weights(self) -> None:
-        self.free_memory()  # Its reordered copies are made again when they are next used.
-
-    def free_memory(self) -> None:
-        for layer in self._reordered:
-            layer.forget()
 
     def start(self, sampling: Sampling) -> PlainRollout:
         return PlainRollout(self, sampling)

@@ -4,9 +4,11 @@ import ctypes
 import os
 import platform
 import resource
+from collections.abc import Callable
 
 import psutil
 import torch
+from torch import Tensor
 
 from llmrl.config.training import Precision
 from llmrl.models.internals import cpu_has_bf16
@@ -36,8 +38,37 @@ def working_memory(device: torch.device) -> int:
     """Bytes for activations or a KV cache. On a CPU this ignores other programs, so that runs repeat exactly."""
     if device.type != "cuda":
         return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    free, _ = torch.cuda.mem_get_info(device)
-    return (free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2
+    return free_memory(device) // 2
+
+
+def free_memory(device: torch.device) -> int:
+    """Of a GPU, with what torch keeps for reuse."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def total_memory(device: torch.device) -> int:
+    """Of a GPU."""
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def upload(tensor: Tensor, device: torch.device, into: Tensor | None = None) -> Tensor:
+    """From the host, without waiting for the work that a GPU has ahead of it."""
+    is_gpu = device.type == "cuda"
+    tensor = tensor.pin_memory() if is_gpu else tensor
+    return tensor.to(device, non_blocking=is_gpu) if into is None else into.copy_(tensor, non_blocking=is_gpu)
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The result waits for it, and for none of the work that was launched later."""
+    copy = tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda)
+    done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait() -> Tensor:
+        if done is not None:
+            done.synchronize()
+        return copy
+
+    return wait
 
 
 def reuse_freed_memory(device: torch.device) -> None:

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from llmrl.models.fast.compiled import compiled_on_gpu
+from llmrl.models.hardware import total_memory
 from llmrl.models.internals import is_patched
 
 _CHUNK_LOGITS = 5 * 2**24
-_GPU_CHUNK_FACTOR = 3
+# A GPU's chunk has a logit for so many bytes of the card. It keeps several, an eighth of the card in bf16.
+_GPU_BYTES_A_LOGIT, _GPU_KEPT_CHUNKS = 128, 8
 # On a CPU the softmax runs over slices that stay in the cache.
 _CPU_SLICE_LOGITS = 2**19
 _CPU_BLOCKS = 8
@@ -30,13 +33,16 @@ def token_logprobs(
     def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         return _LogSoftmaxAt.apply(actions, temperature, with_entropy, *to_logits(hidden))
 
-    size = max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // vocabulary, 1)
-    # The backward pass starts with the last chunk, which alone needs no recomputing. So the short one goes first.
+    logits, kept = _CHUNK_LOGITS, 1
+    if hidden.is_cuda:
+        logits, kept = total_memory(hidden.device) // _GPU_BYTES_A_LOGIT, _GPU_KEPT_CHUNKS
+    size = max(logits // vocabulary, 1)
+    # The backward pass starts with the last chunks, which need no recomputing. So the short one goes first.
     whole, rest = divmod(len(hidden), size)
     sizes = [rest] * bool(rest) + [size] * whole
-    *earlier, last = zip(hidden.split(sizes), actions.split(sizes))
-    chunks = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
-    logprobs, entropies = zip(*chunks, score(*last))
+    chunks = list(zip(hidden.split(sizes), actions.split(sizes)))
+    earlier = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks[:-kept]]
+    logprobs, entropies = zip(*earlier, *(score(*chunk) for chunk in chunks[-kept:]))
     return torch.cat(logprobs), torch.cat(entropies)
 
 
@@ -55,12 +61,31 @@ def _slices(blocks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + size), torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-def tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits.float() if temperature == 1 else logits.float() / temperature
+def tempered(logits: Tensor, temperature: Tensor | float) -> Tensor:
+    return logits.float() / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits.float()
+
+
+@compiled_on_gpu(batched=2)
+def _scored(logits: Tensor, actions: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor | float]:
+    logprobs = tempered(logits, temperature).log_softmax(-1)
+    entropies = -logprobs.exp().mul_(logprobs).sum(-1) if with_entropy else 0.0
+    return logprobs.gather(1, actions[:, None]).squeeze(1), entropies
+
+
+@compiled_on_gpu(batched=4)
+def _logits_grad(
+    logits: Tensor, chosen_grad: Tensor, entropy_grad: Tensor, entropies: Tensor, temperature: float, with_entropy: bool
+) -> Tensor:
+    """But for the chosen tokens' own. The softmax works in fp32 inside, and its result is rounded anyway."""
+    scores = logits if temperature == 1 and not with_entropy else tempered(logits, temperature)
+    factor = chosen_grad[:, None]
+    if with_entropy:
+        factor = factor + entropy_grad[:, None] * (scores.log_softmax(-1) + entropies[:, None])
+    return scores.softmax(-1).mul_(-factor.to(scores.dtype)).to(logits.dtype)
 
 
 class _LogSoftmaxAt(torch.autograd.Function):
-    """Works in fp32, but keeps only the logits, in their own precision, and overwrites them with their gradient."""
+    """Works in fp32, but keeps only the logits, in their own precision. Slices overwrite them with their gradient."""
 
     @staticmethod
     def forward(
@@ -68,10 +93,7 @@ class _LogSoftmaxAt(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chosen, entropies = (actions.new_zeros(len(actions), dtype=torch.float32) for _ in range(2))
         for rows, logits in _slices(blocks):
-            logprobs = tempered(logits, temperature).log_softmax(-1)
-            chosen[rows] = logprobs.gather(1, actions[rows, None]).squeeze(1)
-            if with_entropy:
-                entropies[rows] = -logprobs.exp().mul_(logprobs).sum(-1)
+            chosen[rows], entropies[rows] = _scored(logits.detach(), actions[rows], temperature, with_entropy)
         ctx.save_for_backward(actions, chosen, entropies, *blocks)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         return chosen, entropies
@@ -84,14 +106,12 @@ class _LogSoftmaxAt(torch.autograd.Function):
         own = -chosen_grad * chosen.expm1() - entropy_grad * chosen.exp() * (chosen + entropies)
         grads = [block.detach() for block in blocks]
         for rows, logits in _slices(grads):
-            # The softmax works in fp32 inside, and its result is about to be rounded anyway.
-            scores = logits if ctx.temperature == 1 and not ctx.with_entropy else tempered(logits, ctx.temperature)
-            factor = chosen_grad[rows, None]
-            if ctx.with_entropy:
-                factor = factor + entropy_grad[rows, None] * (scores.log_softmax(-1) + entropies[rows, None])
-            grad = scores.softmax(-1).mul_(-factor.to(scores.dtype))
+            by_row = chosen_grad[rows], entropy_grad[rows], entropies[rows]
+            grad = _logits_grad(logits, *by_row, ctx.temperature, ctx.with_entropy)
             # On a CPU, `scatter_` would copy all of it to fp32 and back.
             grad[torch.arange(len(grad), device=grad.device), actions[rows]] = own[rows].to(grad.dtype)
+            if grad.shape == grads[0].shape and len(grads) == 1:
+                return None, None, None, grad
             for block, part in zip(grads, grad.split(grads[0].shape[1], 1)):
                 block[rows] = part
         return None, None, None, *grads

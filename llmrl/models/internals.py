@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def reordered(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
-def reordered_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def reordered_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
@@ -40,10 +39,6 @@ def of_any_length(tensor: Tensor, *dims: int) -> Tensor:
     """Tells torch.compile to make one kernel for all sizes of these dimensions."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
     return tensor
-
-
-def recompile_limit(count: int) -> AbstractContextManager[Any]:
-    return torch._dynamo.config.patch(recompile_limit=count)
 
 
 def is_patched(module: nn.Module) -> bool:

@@ -1,22 +1,26 @@
-"""Records a decode step once and replays it, since a GPU runs a step's small kernels faster than Python starts them."""
+"""Records decode steps once and replays them, since a GPU runs their small kernels faster than Python starts them."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from llmrl.engines.builtin.cache import Cache
-from llmrl.engines.builtin.decoding import DecodeLayout
-from llmrl.engines.builtin.grids import Grid, assign_cells
-from llmrl.engines.builtin.scheduler import Seat
+from llmrl.engines.builtin.fused import Columns, FusedLayout, columns_of
+from llmrl.engines.builtin.pages import Plan
+from llmrl.engines.builtin.pool import Pool
+from llmrl.engines.drawing import Drawn, draw
+from llmrl.engines.protocol import Sampling
+from llmrl.models.fast.fused_trunk import Trunk
+from llmrl.models.hardware import download, upload
 from llmrl.models.network import Network
-from llmrl.models.trunk import hidden_states
 
-Step = Callable[[], Tensor]
+Step = Callable[[], None]
 # Gives a function that repeats a step's operations on the same tensors, and none of its Python.
 Recorder = Callable[[Step], Step]
+
+_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
@@ -24,30 +28,31 @@ def recorder_for(device: torch.device) -> Recorder | None:
 
 
 class _CudaRecorder:
+    """Its graphs share their memory, since only one runs at a time."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._has_recorded = False
+        self._latest: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: Step) -> Step:
-        main = torch.cuda.current_stream(self._stream.device)
+        main, graph = torch.cuda.current_stream(self._stream.device), torch.cuda.CUDAGraph()
         self._stream.wait_stream(main)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            # Libraries set themselves up on first use, which cannot be recorded. A step may run twice without harm.
-            step()
-            if not self._has_recorded:
-                _refuse_host_syncs(step)
-            # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                output = step()
-        main.wait_stream(self._stream)
-        self._has_recorded = True
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
+        try:
+            with torch.cuda.stream(self._stream):
+                # Libraries compile and set themselves up on first use, which cannot be recorded.
+                step()
+                if self._latest is None:
+                    _refuse_host_syncs(step)
+                # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
+                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        finally:
+            main.wait_stream(self._stream)
+        self._latest = graph
+        return graph.replay
 
 
 def _refuse_host_syncs(step: Step) -> None:
@@ -60,55 +65,67 @@ def _refuse_host_syncs(step: Step) -> None:
         torch.cuda.set_sync_debug_mode(before)
 
 
-class ReplayedDecoder:
-    """Decodes a row for every entry of the bank of own tokens, so that shapes stay as rows leave and join.
+class Graphs:
+    """A decode step, from token ids to drawn tokens, recorded for a few numbers of rows and padded to the next.
 
-    A row with nothing to decode, because it has finished or waits for a tool, writes to its entry's last slot,
-    which the caller keeps spare. Its result is dropped.
+    A step can read its ids from the tokens that the last one drew, so the host launches it without waiting for them.
     """
 
-    def __init__(self, network: Network, cache: Cache, record: Recorder) -> None:
-        self._network, self._cache, self._record = network, cache, record
-        self._resizes = self._width = 0  # as they were when the step was recorded
-        self._inputs = torch.empty(0)
-        self._replay: Step | None = None
+    def __init__(self, network: Network, trunk: Trunk, pool: Pool, record: Recorder, max_rows: int) -> None:
+        self._network, self._trunk, self._pool, self._record = network, trunk, pool, record
+        self._sizes = _SIZES[: bisect_left(_SIZES, max_rows) + 1]
+        most = self._sizes[-1]
+        # A row for each of the kernels' columns; then ids; then the bits of uniform numbers and of temperatures.
+        rows, zeros = np.arange(most), np.zeros(most, np.int64)
+        idle = Columns(zeros, rows, zeros - 1, rows, zeros + 1, zeros, zeros)
+        self._padding = np.stack([*idle, zeros, zeros, np.ones(most).view(np.int64)])
+        self._inputs = torch.zeros(self._padding.size, dtype=torch.long, device=pool.device)
+        self._drawn = torch.zeros(most, 2, dtype=torch.float64, device=pool.device)
+        self._replays: dict[tuple[bool, int, float], list[Step]] = {}
+        self._weights: list[int] = []
 
-    def decode(self, tokens: Sequence[tuple[Seat, int]]) -> Tensor:
-        """Hidden states for one new token of each seat, which is then cached."""
-        _, prefixes, own = self._cache
-        entries = [prefixes.entries[seat.prefix] for seat, _ in tokens]
-        width, resizes = int(np.bincount(entries).max()), sum(bank.resizes for bank in self._cache)
-        if resizes != self._resizes or width > self._width:
-            self._replay, self._resizes, self._width = None, resizes, width
-        rows = np.array([own.entries[seat.key] for seat, _ in tokens])
+    def prepare(self, sampling: Sampling) -> None:
+        """Records whatever a rollout needs. A graph holds the weights' addresses, which sharding moves."""
+        model = self._network.model
+        if (weights := [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]) != self._weights:
+            self._replays, self._weights = {}, weights
+        if _kind(sampling) not in self._replays:
+            replays = []
+            # The largest goes first, so that the others fit in its memory.
+            for size in reversed(self._sizes):
+                self._send(self._padding[:, :size].copy())
+                replays.append(self._record(partial(self._step, size, sampling)))
+            self._replays[_kind(sampling)] = replays[::-1]
 
-        table = np.zeros((6, own.size), dtype=np.int64)
-        (ids, slots, cells), bounds = table[:3], table[3:]
-        slots[:] = own.capacity - 1
-        claimed = [seat.claim_slot() for seat, _ in tokens]
-        ids[rows], slots[rows] = [token for _, token in tokens], claimed
-        bounds.T[rows] = [seat.bounds(slot) for (seat, _), slot in zip(tokens, claimed)]
-        cells[rows] = assign_cells(entries, self._width)
-        rows_by_cell = np.zeros(prefixes.size * self._width, dtype=np.int64)
-        rows_by_cell[cells[rows]] = rows
+    def launch(self, plan: Plan, uniforms: Sequence[float], sampling: Sampling) -> Callable[[], Drawn]:
+        """Returns a function that waits for the step's tokens."""
+        count, choice = len(plan.ids), bisect_left(self._sizes, len(plan.ids))
+        inputs = self._padding[:, : self._sizes[choice]].copy()
+        columns, _pages = columns_of(self._pool, plan, 1)
+        inputs[:-2, :count] = *columns, np.fromiter(plan.ids, np.int64, count)
+        numbers = inputs[-2:].view(np.float64)
+        numbers[0, :count], numbers[1] = uniforms, sampling.temperature or 1.0
+        self._send(inputs)
+        self._replays[_kind(sampling)][choice]()
+        drawn = download(self._drawn[:count])
 
-        inputs = torch.from_numpy(np.concatenate([table.ravel(), rows_by_cell]))
-        device = self._network.device
-        # A copy to the device waits for the work ahead of it, so all come before the replay.
-        wanted = torch.from_numpy(rows).to(device)
-        if self._replay is None:
-            self._inputs = inputs.to(device)
-            self._replay = self._record(partial(_step, self._network, self._cache, self._inputs))
-        else:
-            self._inputs.copy_(inputs)
-        return self._replay().index_select(0, wanted)
+        def result() -> Drawn:
+            tokens, logprobs = drawn().numpy().T
+            return tokens.astype(np.int64).tolist(), logprobs.tolist()
+
+        return result
+
+    def _send(self, inputs: np.ndarray) -> None:
+        upload(torch.from_numpy(inputs.ravel()), self._pool.device, into=self._inputs[: inputs.size])
+
+    def _step(self, size: int, sampling: Sampling) -> None:
+        *columns, ids, uniforms, temperatures = self._inputs[: len(self._padding) * size].view(-1, size)
+        ids = ids.where(ids >= 0, self._drawn[:, 0].index_select(0, (~ids).clamp_(min=0)).long())
+        logits = self._network.logits(self._trunk(ids[None], FusedLayout(self._pool, Columns(*columns), 1)))
+        uniforms, temperatures = (bits.view(torch.float64).float() for bits in (uniforms, temperatures))
+        self._drawn[:size, 0], self._drawn[:size, 1] = draw(logits, uniforms, sampling, temperatures[:, None])
 
 
-def _step(network: Network, cache: Cache, inputs: Tensor) -> Tensor:
-    root, prefixes, own = cache
-    table, rows_by_cell = inputs.tensor_split([6 * own.size])
-    (ids, slots, cells), bounds = table.view(2, 3, -1)
-    rows = Grid.in_order(own, own.size)
-    grids = [rows, Grid(prefixes, cells, rows_by_cell), *([Grid.in_order(root, own.size)] if root.size else [])]
-    layout = DecodeLayout(grids, bounds, (rows.cells, slots))
-    return hidden_states(network.model, ids[None], layout)
+def _kind(sampling: Sampling) -> tuple[bool, int, float]:
+    """What a recording depends on."""
+    return sampling.temperature == 0, sampling.top_k, sampling.top_p

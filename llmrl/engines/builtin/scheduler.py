@@ -1,103 +1,266 @@
-"""Decides which episodes are in the cache. No tensors here."""
+"""Decides which episodes are in the KV cache, and what each forward pass computes. No tensors here."""
 
-from collections import deque
-from dataclasses import dataclass, replace
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, pairwise
+from operator import attrgetter
 
+from llmrl.engines.builtin.pages import PageList, Pages, Plan
+from llmrl.engines.drawing import Draft
 from llmrl.engines.protocol import Request
 from llmrl.packing import shared_length
 from llmrl.types import Tokens
 
-# A root costs each layer two more products, so it must save at least this many cached tokens.
-_MIN_ROOT_SAVING = 512
+# An episode is admitted only if all that are running can still grow by this many tokens.
+_HEADROOM = 64
+_BY_AGE, _BY_PREFIX = attrgetter("age"), attrgetter("prefix")
 
 
-@dataclass
-class Seat:
-    """An episode's place in the cache: a prefix that it may share, then tokens of its own."""
+class _Episode:
+    """It may append to its last page if it took that page itself. Otherwise it copies the page first."""
 
-    key: int
-    prefix: int  # names the prefix
-    prefix_length: int
-    room: int  # most tokens of its own
-    root_length: int = 0  # the part of the prefix that is the root
-    cached: int = 0  # tokens of its own so far
+    __slots__ = ("age", "cached", "draft", "end", "pages", "prefix", "room", "row", "start")
 
-    def claim_slot(self) -> int:
-        """The index of its next own token, which from now on counts as cached."""
-        self.cached += 1
-        return self.cached - 1
+    def __init__(self, age: int, request: Request) -> None:
+        self.age = age
+        self.pages: PageList = array("i")
+        self.cached = 0  # tokens in its pages
+        self.room = 0  # tokens that it can hold without taking a page
+        self.prefix: Tokens = ()  # what it was admitted with, which later episodes may share
+        self.row = 0  # in its latest step
+        self.begin_turn(request)
 
-    def bounds(self, index: int) -> tuple[int, int, int]:
-        """Where its root and its prefix end, and the position of its own token `index`."""
-        return self.root_length, self.prefix_length, self.prefix_length + index
+    def begin_turn(self, request: Request) -> None:
+        self.draft, self.start = Draft(request), len(request.ids)
+        self.end = self.start + request.max_tokens - 1  # a turn's last token is drawn, but not read
+        self.cached = min(self.cached, self.start - 1)
+
+    @property
+    def context(self) -> Tokens:
+        """All but its last token. That one is decoded like a sampled token, so that prefill needs no logits."""
+        return (*self.draft.request.ids, *self.draft.ids)[:-1]
 
 
 class Scheduler:
-    """Seats requests in order. Each gets room for its whole episode at once, and keeps it unless memory runs out.
+    """Admits episodes in order while their pages fit. When pages run out, the youngest gives way and waits again."""
 
-    The root is what all of the first requests start with, such as a system prompt. It is cached once.
-    """
-
-    def __init__(self, max_tokens: int, max_seats: int) -> None:
-        self.seats: dict[int, Seat] = {}
-        self.prefixes: list[Tokens] = []
-        self.root: Tokens = ()
-        self._max_tokens, self._max_seats = max_tokens, max_seats
-        self._prefix_names: dict[Tokens, int] = {}
-        self._waiting: deque[tuple[Request, Seat]] = deque()
-        self._evicted: dict[int, Seat] = {}
-        self._has_begun = False
-
-    def enqueue(self, request: Request) -> None:
-        seat = self._evicted.pop(request.key) if request.key in self._evicted else self._new_seat(request)
-        self._waiting.append((request, seat))
-
-    def _new_seat(self, request: Request) -> Seat:
-        # The last prompt token is decoded like a sampled one, so that prefill needs no logits.
-        prefix = request.ids[:-1]
-        name = self._prefix_names.setdefault(prefix, len(self.prefixes))
-        if name == len(self.prefixes):
-            self.prefixes.append(prefix)
-        root_length = len(self.root) if prefix[: len(self.root)] == self.root else 0
-        return Seat(request.key, name, len(prefix), request.max_length - len(request.ids), root_length)
-
-    def _choose_root(self) -> None:
-        first, last = min(self.prefixes), max(self.prefixes)
-        length = shared_length(first, last)
-        if length * (min(len(self.prefixes), self._max_seats) - 1) >= _MIN_ROOT_SAVING:
-            self.root = first[:length]
-            for _, seat in self._waiting:
-                seat.root_length = length
+    def __init__(self, page_size: int, max_tokens: int, max_rows: int) -> None:
+        self.pages = Pages(page_size)
+        self._max_pages, self._max_rows = max_tokens // page_size, max_rows
+        self._wanted_pages = self._least_pages = 0
+        self._ages = count()
+        self._episodes: dict[int, _Episode] = {}
+        self._arrivals: list[Request] = []
+        self._waiting: list[_Episode] = []  # by age
+        self._cached: list[_Episode] = []  # by prefix; running, or between turns
+        self._running: dict[_Episode, None] = {}
+        self._continued: list[_Episode] = []
+        self._next: _Episode | None = None  # while it waits, it keeps the pages that it shares
+        self._may_admit = self._is_crowded = False
 
     @property
-    def can_admit(self) -> bool:
-        if not self._waiting or len(self.seats) >= self._max_seats:
-            return False
-        return not self.seats or self._tokens([*self.seats.values(), self._waiting[0][1]]) <= self._max_tokens
+    def busy(self) -> bool:
+        return bool(self._running or (self._waiting and self._may_admit))
 
-    def admit(self) -> list[Request]:
-        if not self._has_begun:
-            self._has_begun = True
-            self._choose_root()
-        admitted = []
-        while self.can_admit:
-            request, seat = self._waiting.popleft()
-            self.seats[seat.key] = seat
-            admitted.append(request)
-        return admitted
+    @property
+    def rows(self) -> int:
+        return len(self._cached)
+
+    @property
+    def least_tokens(self) -> int:
+        """What the longest episode may need."""
+        return self._least_pages * self.pages.size
+
+    def submit(self, request: Request) -> None:
+        if episode := self._episodes.get(request.key):
+            episode.begin_turn(request)
+        else:
+            episode = self._episodes[request.key] = _Episode(next(self._ages), request)
+            self._arrivals.append(request)
+        if episode.pages:
+            self._running[episode] = None
+            self._continued.append(episode)
+        else:
+            insort(self._waiting, episode, key=_BY_AGE)
+            self._may_admit = not self._is_crowded
+
+    def end_turn(self, key: int) -> None:
+        episode = self._episodes[key]
+        if self._running.pop(episode, True):
+            # It gave way while its last token was being drawn.
+            self._waiting.remove(episode)
+            if episode is self._next:
+                self._keep_for(None)
 
     def release(self, key: int) -> None:
-        del (self.seats if key in self.seats else self._evicted)[key]
+        episode = self._episodes.pop(key)
+        if episode.pages:
+            self._uncache(episode)
+        self._may_admit, self._is_crowded = True, False
 
-    def evict_all(self) -> int:
-        """Returns the new budget: half of what was in use. An evicted episode keeps its prefix when it comes back."""
-        self._max_tokens = max(self._tokens(list(self.seats.values())) // 2, 1)
-        self._evicted.update((key, replace(seat, cached=0)) for key, seat in self.seats.items())
-        self.seats.clear()
-        return self._max_tokens
+    # How large the pool is
 
-    def _tokens(self, seats: list[Seat]) -> int:
-        """The cache is rectangular, so each entry costs as much as the longest."""
-        prefixes = {seat.prefix for seat in seats}
-        longest_prefix = max(seat.prefix_length - seat.root_length for seat in seats)
-        return len(self.root) + len(prefixes) * longest_prefix + len(seats) * max(seat.room for seat in seats)
+    def size_pool(self) -> int:
+        """Pages for all episodes at their longest, within the budget. One episode always fits."""
+        pages, arrivals = self.pages, self._arrivals
+        if arrivals:
+            lengths = [pages.count_for(request.max_length) for request in arrivals]
+            prompts = sorted(request.ids[:-1] for request in arrivals)
+            self._wanted_pages += sum(lengths) - sum(shared_length(*pair) // pages.size for pair in pairwise(prompts))
+            self._least_pages = max(self._least_pages, max(lengths) + 1)
+            arrivals.clear()
+        wanted = max(min(self._wanted_pages + 1, self._max_pages), self._least_pages)
+        if wanted > pages.capacity:
+            pages.capacity = max(wanted, min(2 * pages.capacity, self._max_pages))
+        return pages.capacity
+
+    def start_again(self, max_tokens: int, max_rows: int) -> None:
+        """With an empty pool, whatever state a failed pass has left. Drafts keep their tokens."""
+        self.pages = Pages(self.pages.size)
+        self._max_pages, self._max_rows = max_tokens // self.pages.size, max_rows
+        for episode in self._episodes.values():
+            episode.pages, episode.cached, episode.room = array("i"), 0, 0
+            episode.draft.rewind()
+        self._waiting = [episode for episode in self._episodes.values() if episode.draft.finish is None]
+        self._cached, self._running, self._continued, self._next = [], {}, [], None
+        self._may_admit, self._is_crowded = True, False
+
+    # Who is in it
+
+    def _pages_needed(self, episode: _Episode, ahead: int) -> int:
+        """To decode its next token and `ahead` more."""
+        length = max(episode.start + len(episode.draft.ids), episode.cached + 1)
+        length = min(length + ahead, episode.end)
+        return 0 if length <= episode.room else self.pages.count_for(length) - episode.room // self.pages.size
+
+    def _make_room(self) -> None:
+        # Most steps need no count: only a continued episode can need more than one page.
+        while self._continued or self.pages.free < len(self._running):
+            growing = {*self._continued, *(episode for episode in self._running if episode.cached >= episode.room)}
+            if sum(self._pages_needed(episode, 0) for episode in growing) <= self.pages.free:
+                return
+            if self._next:
+                self._keep_for(None)
+                continue
+            youngest = max(self._cached, key=_BY_AGE)
+            self._uncache(youngest)
+            if not self._running.pop(youngest, True):
+                insort(self._waiting, youngest, key=_BY_AGE)
+            self._continued = [episode for episode in self._continued if episode is not youngest]
+            # Until an episode ends, whoever came in would only have to give way again.
+            self._may_admit, self._is_crowded = False, True
+
+    def _uncache(self, episode: _Episode) -> None:
+        first = bisect_left(self._cached, episode.prefix, key=_BY_PREFIX)
+        del self._cached[self._cached.index(episode, first)]
+        self._borrow(episode, episode.pages, 0)
+
+    def _keep_for(self, episode: _Episode | None) -> None:
+        if self._next and self._next is not episode:
+            self._borrow(self._next, self._next.pages, 0)
+        self._next = episode
+
+    def _borrow(self, episode: _Episode, pages: PageList, length: int) -> None:
+        """Gives it the first `length` tokens of these pages, in place of all that it had."""
+        pages = pages[: self.pages.count_for(length)]
+        self.pages.share(pages)
+        self.pages.drop(episode.pages)
+        episode.pages, episode.cached, episode.room = pages, length, length
+
+    def _admit(self) -> Iterator[_Episode]:
+        """Each one's context must be planned before the next is taken, since the next may share it."""
+        if not (self._may_admit and self._waiting):
+            return
+        self._may_admit = False
+        promised = sum(self._pages_needed(episode, _HEADROOM) for episode in self._running)
+        while self._waiting:
+            episode = self._waiting[0]
+            episode.prefix = episode.context
+            # In sorted order, the longest shared start is with a neighbour.
+            place = bisect_left(self._cached, episode.prefix, key=_BY_PREFIX)
+            for other in self._cached[max(place - 1, 0) : place + 1]:
+                if (length := shared_length(other.prefix, episode.prefix)) > episode.cached:
+                    self._borrow(episode, other.pages, length)
+            self._keep_for(episode)
+            fits = promised + self._pages_needed(episode, _HEADROOM) <= self.pages.free
+            if self._cached and not (fits and len(self._cached) < self._max_rows):
+                return
+            del self._waiting[0]
+            self._cached.insert(place, episode)
+            self._running[episode], self._next = None, None
+            yield episode
+            promised += self._pages_needed(episode, _HEADROOM)
+
+    # What each pass computes
+
+    def prefills(self, max_tokens: int) -> Iterator[Plan]:
+        """The passes that must come before the next step: for prompts, tools' replies and episodes that gave way."""
+        self._make_room()
+        continued, self._continued = self._continued, []
+        plan, written = Plan(), dict[int, list[tuple[int, int]]]()
+        for episode in chain(continued, self._admit()):
+            context = episode.context
+            while ids := context[episode.cached : episode.cached + max_tokens - len(plan.ids)]:
+                self._add_run(plan, episode, ids, written)
+                if len(plan.ids) == max_tokens:
+                    yield plan
+                    plan, written = Plan(), {}
+        if plan.ids:
+            yield plan
+
+    def _add_run(
+        self, plan: Plan, episode: _Episode, ids: Sequence[int], written: dict[int, list[tuple[int, int]]]
+    ) -> None:
+        """`written` has, for each page, the tokens of the pass that go there and their offsets."""
+        size, start = self.pages.size, episode.cached
+        borrowed = episode.pages[-1] if episode.room % size else None
+        self._take_pages(plan, episode, start + len(ids))
+        if borrowed in written:
+            copy = episode.pages[start // size]
+            written[copy] = [(token, offset) for token, offset in written[borrowed] if offset < start % size]
+            plan.echoes += [(token, copy * size + offset) for token, offset in written[copy]]
+        for token, position in enumerate(range(start, start + len(ids)), len(plan.ids)):
+            written.setdefault(episode.pages[position // size], []).append((token, position % size))
+        plan.ids += ids
+        plan.pages.append(episode.pages)
+        plan.starts.append(start)
+        plan.counts.append(len(ids))
+        episode.cached += len(ids)
+
+    def _take_pages(self, plan: Plan, episode: _Episode, length: int) -> None:
+        pages = self.pages
+        if episode.room % pages.size:
+            borrowed, episode.pages[-1] = episode.pages[-1], pages.take()
+            plan.copies[episode.pages[-1]] = plan.copies.get(borrowed, borrowed)
+            pages.drop([borrowed])
+        while len(episode.pages) * pages.size < length:
+            episode.pages.append(pages.take())
+        episode.room = len(episode.pages) * pages.size
+
+    def step(self, *, merges: bool) -> tuple[Plan, list[Draft], list[int]]:
+        """A token for each running episode; their drafts; and each draft's row.
+
+        With `merges`, episodes that are the same so far share one row, and their pages.
+        """
+        plan, running = Plan(), [episode for episode in self._running if episode.cached < episode.end]
+        ids, pages, starts = plan.ids, plan.pages, plan.starts
+        leaders: dict[tuple[int, ...], _Episode] = {}
+        for episode in running:
+            position, drawn = episode.cached, episode.draft.ids
+            if position == episode.start + len(drawn):
+                token = ~episode.row
+            else:
+                token = drawn[-1] if drawn else episode.draft.request.ids[-1]
+            if merges and (leader := leaders.setdefault((token, position, *episode.pages[-1:]), episode)) != episode:
+                self._borrow(episode, leader.pages, position + 1)
+                episode.row = leader.row
+                continue
+            if position >= episode.room:
+                self._take_pages(plan, episode, position + 1)
+            episode.cached, episode.row = position + 1, len(ids)
+            ids.append(token)
+            pages.append(episode.pages)
+            starts.append(position)
+        plan.counts = [1] * len(ids)
+        return plan, [episode.draft for episode in running], [episode.row for episode in running]

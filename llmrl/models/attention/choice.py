@@ -1,11 +1,11 @@
-"""Picks the attention for training passes: flex attention where it works, and otherwise tiled products."""
+"""Picks the attention for training passes: the fused kernels where they work, and otherwise tiled products."""
 
 from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
-from llmrl.models.attention.flex import FlexLayout
+from llmrl.models.attention.fused import FusedTreeLayout, Tiling, has_kernels
 from llmrl.models.attention.interface import Layout
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.fallback import passes_check
@@ -14,32 +14,28 @@ from llmrl.types import Tree
 
 LayoutClass = Callable[[Tree, torch.device], Layout]
 
-# Elsewhere, flex attention has no backward pass.
-_FLEX_DEVICES = ("cuda",)
-
 
 def choose_layout(kinds: Collection[AttentionKind], dtype: torch.dtype, device: torch.device) -> LayoutClass:
     """Tries each kind of layer on random states, so it needs none of the model's weights."""
 
-    def flex_agrees() -> bool:
-        return all(
-            agree(actual, expected, dtype)
-            for kind in kinds
-            for trunk in (300, 20)
-            for actual, expected in zip(
-                *(_probe(each, kind, trunk, dtype, device) for each in (FlexLayout, TreeLayout))
-            )
-        )
+    def kernels_agree() -> bool:
+        return all(kernel_agrees(kind, dtype, device) for kind in kinds)
 
-    usable = device.type in _FLEX_DEVICES and passes_check("flex attention", flex_agrees)
-    return FlexLayout if usable else TreeLayout
+    usable = has_kernels(device) and passes_check("the fused kernels for training", kernels_agree)
+    return FusedTreeLayout if usable else TreeLayout
+
+
+def kernel_agrees(kind: AttentionKind, dtype: torch.dtype, device: torch.device) -> bool:
+    actual, expected = (outputs_and_gradients(each, kind, dtype, device) for each in (FusedTreeLayout, TreeLayout))
+    return all(agree(*pair, dtype) for pair in zip(actual, expected))
 
 
 @torch.enable_grad()
-def _probe(
-    layout: LayoutClass, kind: AttentionKind, trunk: int, dtype: torch.dtype, device: torch.device
+def outputs_and_gradients(
+    layout: LayoutClass, kind: AttentionKind, dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
-    """The output, and the gradients of query, key and value, for `trunk` shared tokens and two branches as long."""
+    """The output, and the gradients of query, key and value, for some shared tokens and two branches as long."""
+    trunk = Tiling.of(kind.shape, dtype).block + 5
     (heads, key_dim, value_dim), group, scoring = kind
     tokens = 3 * trunk
     positions = torch.cat([torch.arange(2 * trunk), torch.arange(trunk, 2 * trunk)])

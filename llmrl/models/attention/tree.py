@@ -27,17 +27,16 @@ class _Tile(NamedTuple):
 
 
 class TreeLayout:
-    def __init__(self, tree: Tree, device: torch.device, known: int = 0) -> None:
-        """The first `known` tokens are not in the pass. `attend` gets their keys and values, but no queries."""
-        self.positions = tree.positions[known:].to(device)
-        self._tree, self._known = tree, known
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.positions = tree.positions.to(device)
+        self._tree = tree
         self._tile_size = 96 if device.type == "cpu" else 512
         self._tiles: dict[tuple[int | None, int], list[_Tile]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         kind = (scoring.window, len(key))
         if kind not in self._tiles:
-            starts = range(self._known, len(self._tree.positions), self._tile_size)
+            starts = range(0, len(self._tree.positions), self._tile_size)
             self._tiles[kind] = [self._tile(start, key, scoring) for start in starts]
         return _TiledAttention.apply(query, key.contiguous(), value.contiguous(), self._tiles[kind], scoring)
 
@@ -55,7 +54,7 @@ class TreeLayout:
         rows = (torch.arange(heads)[:, None] * tokens + keys).flatten()
         seen_by_all = int(visible.all(0).cumprod(0).sum()) // 32 * 32
         mask = additive_mask(visible[:, seen_by_all:].to(key.device), key.dtype)[:, None]
-        return _Tile(slice(start - self._known, stop - self._known), rows.to(key.device), mask)
+        return _Tile(slice(start, stop), rows.to(key.device), mask)
 
 
 def _read(states: Tensor, tile: _Tile) -> Tensor:

@@ -1,4 +1,4 @@
-"""Faster linear layers for decoding on a CPU."""
+"""Faster linear layers for decoding."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llmrl.models.fast.lora import LeanLora
-from llmrl.models.hardware import working_memory
+from llmrl.models.hardware import total_memory, working_memory
 from llmrl.models.internals import cpu_has_reordered_linear, is_patched, reordered, reordered_linear
 
 # Siblings that usually read the same input.
@@ -33,38 +33,48 @@ def _parts(layer: Any) -> _Parts:
 
 
 class Product:
-    """One matrix product for several layers, with a copy of their weights in the order that the kernel reads them.
+    """One matrix product for several layers, with a copy of their weights, on a CPU in the order that oneDNN reads.
 
     Adapters' first halves join that product. Merging them into bf16 weights would round small updates away.
     """
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = layers
+        self._tensors: list[Tensor] = []  # the weight, the adapters' second halves, and any bias
         self.forget()
 
     def forget(self) -> None:
-        self._weight: Tensor | None = None
+        """A GPU's copy keeps its memory, whose address a recorded graph holds."""
+        self._is_current = False
+        self._tensors = [tensor for tensor in self._tensors if tensor.is_cuda]
         self._inputs: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
 
-    def _prepare(self) -> None:
+    @torch.inference_mode()
+    def prepare(self) -> None:
+        if self._is_current:
+            return
         weights, biases, downs, ups = zip(*map(_parts, self._layers))
-        self._weight = reordered(torch.cat(weights + downs))
-        self._up = torch.block_diag(*ups).T
-        self._rank = len(self._up)
-        self._bias = None if biases[0] is None else nn.functional.pad(torch.cat(biases), (0, self._rank))
-        self._widths = [len(weight) for weight in weights]
+        self._widths, self._rank = [len(weight) for weight in weights], sum(map(len, downs))
+        self._is_own = weights[0].is_cuda and len(weights) == 1 and not self._rank
+        if not self._is_own:
+            weight = torch.cat(weights + downs)
+            tensors = [weight if weight.is_cuda else reordered(weight), torch.block_diag(*ups).T]
+            tensors += [] if biases[0] is None else [nn.functional.pad(torch.cat(biases), (0, self._rank))]
+            self._tensors = [old.copy_(new) for old, new in zip(self._tensors, tensors)] or tensors
+        self._is_current = True
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """All the layers' outputs, side by side."""
-        if self._weight is None:
-            self._prepare()
-        assert self._weight is not None
-        product = reordered_linear(inputs, self._weight, self._bias)
+        self.prepare()
+        if self._is_own:
+            return self._layers[0](inputs)
+        weight, up, *bias = self._tensors
+        product = (nn.functional.linear if inputs.is_cuda else reordered_linear)(inputs, weight, *bias)
         if not self._rank:
             return product
         base, low = product.tensor_split([-self._rank], -1)
-        return (low @ self._up).add_(base)
+        return (low @ up).add_(base)
 
     def output(self, index: int, inputs: Tensor) -> Tensor:
         if len(self._layers) == 1:
@@ -91,7 +101,7 @@ def product_of(*layers: nn.Module) -> Product:
     """The one product that gives these layers' outputs."""
     products = {layer.product if isinstance(layer, _Share) else None for layer in layers}
     if (product := products.pop()) is None or products:
-        raise LookupError("these layers were not reordered together")
+        raise LookupError("these layers were not merged")
     return product
 
 
@@ -103,19 +113,22 @@ def _siblings(name: str, layers: dict[str, Any]) -> list[str]:
     return [name]
 
 
-def reorder_linears(model: nn.Module, device: torch.device) -> list[Product]:
-    """Swaps in reordered layers where the processor has the kernels and the copies fit."""
-    if device.type != "cpu" or not cpu_has_reordered_linear(next(model.parameters()).dtype):
+def merge_linears(model: nn.Module, device: torch.device) -> list[Product]:
+    """Swaps in merged layers where the device gains by them and the copies fit."""
+    if device.type == "cuda":
+        # Graphs keep the copies through the update. A model too large for this gains little from fewer calls.
+        kinds, room = {nn.Linear, LeanLora}, total_memory(device) // 16
+    elif device.type == "cpu" and cpu_has_reordered_linear(next(model.parameters()).dtype):
+        kinds, room = {nn.Linear, LeanLora, Conv1D}, working_memory(device) // 2
+    else:
         return []
     linears: dict[str, Any] = {
-        name: layer
-        for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D, LeanLora) and not is_patched(layer)
+        name: layer for name, layer in model.named_modules() if type(layer) in kinds and not is_patched(layer)
     }
     inner = {id(part) for layer in linears.values() for part in layer.modules() if part is not layer}
     # peft's trainable tokens ask what type of layer they wrap.
     layers = {name: layer for name, layer in linears.items() if id(layer) not in inner and "token_adapter" not in name}
-    if sum(layer.weight.nbytes for layer in layers.values()) > working_memory(device) // 2:
+    if sum(layer.weight.nbytes for layer in layers.values()) > room:
         return []
     products = []
     for names in dict.fromkeys(tuple(_siblings(name, layers)) for name in layers):

@@ -1,12 +1,19 @@
 """A gated MLP that works its product out again in the backward pass, which saves 30% of a layer's activations."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from llmrl.models.fast.compiled import compiled_on_gpu
 from llmrl.models.fast.swapping import is_llama_shaped, replace_modules
 from llmrl.models.internals import is_patched
+
+
+@compiled_on_gpu(batched=2)
+def gated(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    return activation(gate) * up
 
 
 class LeanMLP(nn.Module):
@@ -16,7 +23,7 @@ class LeanMLP(nn.Module):
         self.act_fn = own.act_fn
 
     def _finish(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(gate) * up)
+        return self.down_proj(gated(gate.flatten(0, -2), up.flatten(0, -2), self.act_fn).view_as(up))
 
     def forward(self, inputs: Tensor) -> Tensor:
         gate, up = self.gate_proj(inputs), self.up_proj(inputs)

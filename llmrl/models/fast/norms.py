@@ -32,13 +32,13 @@ class _RMSNorm(torch.autograd.Function):
 class LeanRMSNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, epsilon: float) -> None:
         super().__init__()
-        self.weight, self._epsilon = weight, epsilon
+        self.weight, self.epsilon = weight, epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
         # torch's own is one kernel on a GPU, and the fewest calls from Python while decoding.
         if torch.is_inference_mode_enabled() or not inputs.is_cpu:
-            return torch.rms_norm(inputs, self.weight.shape, self.weight, self._epsilon)
-        return _RMSNorm.apply(inputs, self.weight, self._epsilon)
+            return torch.rms_norm(inputs, self.weight.shape, self.weight, self.epsilon)
+        return _RMSNorm.apply(inputs, self.weight, self.epsilon)
 
 
 @torch.no_grad()

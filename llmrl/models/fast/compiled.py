@@ -1,0 +1,42 @@
+"""Element-wise work and reductions that a GPU runs as one compiled kernel, and any other device as written."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, cast
+
+import torch
+
+from llmrl.models.fallback import passes_check
+from llmrl.models.internals import of_any_length
+
+# torch would compile sizes 0 and 1 apart.
+_MIN_ROWS = 2
+
+
+@cache
+def _can_compile(device: torch.device) -> bool:
+    def agrees() -> bool:
+        numbers = torch.arange(4.0, device=device)
+        return torch.equal(torch.compile(lambda each: each + 1)(numbers), numbers + 1)
+
+    return passes_check("torch.compile", agrees)
+
+
+def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
+    """For a function whose first `batched` arguments are tensors of any one number of rows."""
+
+    def decorate(function: F) -> F:
+        compiled = cache(lambda: torch.compile(function))
+
+        @wraps(function)
+        def call(*arguments: Any) -> Any:
+            first = arguments[0]
+            if not first.is_cuda or len(first) < _MIN_ROWS or not _can_compile(first.device):
+                return function(*arguments)
+            for tensor in arguments[:batched]:
+                of_any_length(tensor, 0)
+            return compiled()(*arguments)
+
+        return cast(F, call)
+
+    return decorate
