@@ -32,12 +32,17 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def working_memory(device: torch.device) -> int:
-    """Bytes for activations or a KV cache. On a CPU this ignores other programs, so that runs repeat exactly."""
+def available_memory(device: torch.device) -> int:
+    """Free bytes on CUDA. Elsewhere it is this rank's share of all memory, so that runs repeat exactly."""
     if device.type != "cuda":
-        return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     free, _ = torch.cuda.mem_get_info(device)
-    return (free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def working_memory(device: torch.device) -> int:
+    """Bytes for a KV cache."""
+    return available_memory(device) // (2 if device.type == "cuda" else 4)
 
 
 def reuse_freed_memory(device: torch.device) -> None:

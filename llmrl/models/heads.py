@@ -16,6 +16,16 @@ _CPU_SLICE_LOGITS = 2**19
 _CPU_BLOCKS = 8
 
 
+def _chunk_size(vocabulary: int, device: torch.device) -> int:
+    return max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if device.type == "cuda" else 1) // vocabulary, 1)
+
+
+def logits_at_once(actions: int, vocabulary: int, device: torch.device) -> tuple[int, int]:
+    """The most logits that `token_logprobs` holds, and the most of those that are in its fp32 softmax."""
+    held = min(actions, _chunk_size(vocabulary, device)) * vocabulary
+    return held, min(held, _CPU_SLICE_LOGITS) if device.type == "cpu" else held
+
+
 def token_logprobs(
     to_logits: Callable[[Tensor], list[Tensor]],
     hidden: Tensor,
@@ -30,7 +40,7 @@ def token_logprobs(
     def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         return _LogSoftmaxAt.apply(actions, temperature, with_entropy, *to_logits(hidden))
 
-    size = max(_CHUNK_LOGITS * (_GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // vocabulary, 1)
+    size = _chunk_size(vocabulary, hidden.device)
     # The backward pass starts with the last chunk, which alone needs no recomputing. So the short one goes first.
     whole, rest = divmod(len(hidden), size)
     sizes = [rest] * bool(rest) + [size] * whole

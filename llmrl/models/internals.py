@@ -2,12 +2,13 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 lazy from transformers import conversion_mapping, core_model_loading, modeling_utils
 lazy from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -44,6 +45,19 @@ def of_any_length(tensor: Tensor, *dims: int) -> Tensor:
 
 def recompile_limit(count: int) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=count)
+
+
+class AfterEachOperator(TorchDispatchMode):
+    """Within the block, `observe` gets every operator's arguments and result, in backward passes too."""
+
+    def __init__(self, observe: Callable[[list[Any], Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._observe([*args, *(kwargs or {}).values()], result)
+        return result
 
 
 def is_patched(module: nn.Module) -> bool:

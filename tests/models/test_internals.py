@@ -33,6 +33,13 @@ def test_reordered_linear():
     assert relative_error(actual, layer(inputs)) < 1e-6
 
 
+def test_operators_are_observed_forward_and_backward():
+    inputs, results = torch.tensor(3.0, requires_grad=True), []
+    with internals.AfterEachOperator(lambda _, result: results.append(result)):
+        inputs.square().backward()
+    assert {9, 6} <= {result.item() for result in results}
+
+
 def test_softmax_backward():
     scores, output_grad = torch.randn(3, 7, requires_grad=True), torch.randn(3, 7)
     (expected,) = torch.autograd.grad(scores.softmax(-1), scores, output_grad)
