@@ -1,21 +1,17 @@
 """Forward passes over episodes: split into micro-batches by the token budget, and shared out among ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.models.hardware import working_memory
-from llmrl.models.network import Network, Outputs
+from llmrl.distributed.weights import Weights
+from llmrl.learner.budget import Budget
+from llmrl.models.network import Network, Networks, Outputs
 from llmrl.packing import Packer
 from llmrl.types import Batch, Episode
-
-# On a CPU, larger passes are no faster for each token. They pay only by repeating a long prefix less often.
-_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1280, 8
-_GPU_TOKENS = 32768
 
 
 class MicroBatch(NamedTuple):
@@ -25,24 +21,12 @@ class MicroBatch(NamedTuple):
     counts: bool  # Sharded ranks must run in step, so one with nothing to do runs an episode that does not count.
 
 
-def _activation_bytes(network: Network, checkpointing: bool) -> int:
-    """A rough upper estimate of what one token keeps for the backward pass."""
-    config = network.config
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
-    layer = (16 * config.hidden_size + 4 * inner) * network.dtype.itemsize
-    if checkpointing:
-        return 2 * layer + config.num_hidden_layers * config.hidden_size * network.dtype.itemsize
-    return layer * config.num_hidden_layers
-
-
 class Passes:
     """Every rank must make the same calls, with the same episodes."""
 
-    def __init__(self, policy: Network, ranks: Ranks, max_tokens: int | None, *, checkpointing: bool) -> None:
-        self._policy, self._ranks = policy, ranks
-        self._token_bytes = _activation_bytes(policy, checkpointing)
-        self._is_fixed, self._ceiling = max_tokens is not None, max_tokens or _GPU_TOKENS
+    def __init__(self, networks: Networks, weights: Weights, ranks: Ranks, max_tokens: int | None) -> None:
+        self._policy, self._ranks = networks.policy, ranks
+        self._budget = Budget(networks, weights, ranks, max_tokens)
 
     def run[T](self, episodes: Sequence[Episode], work: Callable[[Iterator[MicroBatch]], T]) -> list[T]:
         """Every rank's result of `work` on its own micro-batches.
@@ -50,7 +34,7 @@ class Passes:
         Each time that memory runs out, `work` runs again on smaller ones, which changes only rounding.
         """
         while True:
-            budget = self._agree_on_budget(episodes)
+            budget = self._budget.tokens(episodes)
             try:
                 result = work(self._micro_batches(episodes, budget))
                 break
@@ -58,21 +42,9 @@ class Passes:
                 longest = max(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
                 if self._ranks.size > 1 or budget <= longest:
                     raise
-            self._ceiling = budget // 2
+            self._budget.lower_to(budget // 2)
             torch.cuda.empty_cache()
         return self._ranks.gather(lambda: result)
-
-    def _agree_on_budget(self, episodes: Sequence[Episode]) -> int:
-        if self._is_fixed:
-            return self._ceiling
-        device = self._policy.device
-        budget = min(self._ceiling, *self._ranks.gather(lambda: working_memory(device) // self._token_bytes))
-        if device.type == "cpu":
-            # Long prompts count for more, since they cost more to repeat.
-            lengths = [len(episode.prompt_ids) for episode in episodes]
-            typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
-            budget = min(budget, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
-        return max(budget, 1)
 
     def _micro_batches(self, episodes: Sequence[Episode], budget: int) -> Iterator[MicroBatch]:
         packer = Packer(self._policy.batch_shape, budget)

@@ -1,0 +1,145 @@
+"""The token budget, against peaks that torch's profiler reads from the CPU's allocator."""
+
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from llmrl import Target
+from llmrl.learner import budget, footprint
+from llmrl.models import heads
+from tests.families import make_family
+from tests.tiny import VOCABULARY, flat_gradient, make_episode, make_model, make_session
+
+
+def random_targets(lengths, critic=False):
+    """Each episode feeds the model that many tokens."""
+    draw = random.Random(0).choices
+    return [
+        Target(
+            make_episode(draw(range(VOCABULARY), k=1), draw(range(VOCABULARY), k=length)),
+            1.0,
+            returns=torch.ones(length) if critic else None,
+        )
+        for length in lengths
+    ]
+
+
+def allocator_peak(work):
+    with profile(profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def tokens_for(session, targets):
+    return session._passes._budget.tokens([target.episode for target in targets])
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Sets the device's memory, all of which may be used."""
+    monkeypatch.setattr(budget, "_HOST_SHARE", 1)
+    return lambda size: monkeypatch.setattr(budget, "available_memory", lambda _: size)
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The number of tokens in each trial pass."""
+    sizes, trial = [], footprint._trial_pass
+    monkeypatch.setattr(
+        footprint, "_trial_pass", lambda network, batch: (sizes.append(batch.input_ids.numel()), trial(network, batch))
+    )
+    return sizes
+
+
+CHECKPOINTED = {"gradient_checkpointing": True}
+# In a narrower model, one tile of attention scores outweighs all that a trial pass keeps.
+WIDE = {"hidden_size": 128, "intermediate_size": 384}
+PASSES = {
+    "llama": ("llama", WIDE, {}, [250] * 8),
+    "llama-checkpointed": ("llama", WIDE, CHECKPOINTED, [250] * 8),
+    "llama-lora-bf16": ("llama", WIDE, {"use_peft": True, "precision": "bf16"}, [250] * 4),
+    "llama-critic": ("llama", WIDE, {"kind": "ppo", "critic": "separate"}, [250] * 4),
+    "mostly-weights": ("llama", {"hidden_size": 256, "intermediate_size": 1024}, {}, [80] * 8),
+    "mostly-logits": ("gemma2", {"vocab_size": 8000}, {"entropy_coef": 0.1}, [150] * 4),
+    "qwen3.5": ("qwen3_5_text", {}, {}, [130] * 8),
+    "qwen3.5-checkpointed": ("qwen3_5_text", {}, CHECKPOINTED, [100] * 8),
+    "gpt-oss": ("gpt_oss", {}, {}, [300] * 4),
+    "granite4": ("granitemoehybrid", {}, {}, [150] * 8),
+}
+
+
+@pytest.mark.parametrize(("family", "shape", "options", "lengths"), PASSES.values(), ids=PASSES)
+def test_the_prediction_is_above_a_real_peak_and_near_it(memory, monkeypatch, family, shape, options, lengths):
+    """The peak is that of a first pass over all the episodes, with its gradients and Adam's moments."""
+    monkeypatch.setattr(heads, "_CHUNK_LOGITS", 256 * shape.get("vocab_size", VOCABULARY))
+    monkeypatch.setattr(budget, "_CPU_TOKENS", 10**4)
+    session = make_session(model=make_family(family, **shape), **options)
+    targets = random_targets(lengths, critic="critic" in options)
+    assert tokens_for(session, targets) >= sum(lengths)
+    peak = allocator_peak(lambda: session.forward_backward(targets))
+    memory(peak)
+    assert tokens_for(session, targets) < sum(lengths)
+    memory(1.8 * peak)
+    assert tokens_for(session, targets) >= sum(lengths)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "lengths", "size"),
+    [
+        ("gpt_oss", {}, [300] * 4 + [20] * 4, 34e6),
+        ("granitemoehybrid", {"mamba_chunk_size": 64}, [64] + [5] * 23, 14e6),
+    ],
+    ids=["long rows cost most", "short rows cost most"],
+)
+def test_rows_of_mixed_widths_fit_the_memory(memory, family, shape, lengths, size):
+    session, targets = make_session(model=make_family(family, **shape)), random_targets(lengths)
+    memory(size)
+    tokens_for(session, targets)
+    assert size / 2 < allocator_peak(lambda: session.forward_backward(targets)) <= size
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_measuring_changes_no_gradient_or_random_state(trials, family):
+    session, targets = make_session(model=make_family(family), precision="bf16"), random_targets([100] * 6)
+    session.forward_backward(targets[:1])
+    weights = [*session.weights.masters.values(), *session.networks.policy.parameters()]
+    gradient, state = flat_gradient(weights), torch.get_rng_state()
+    assert not trials
+    with torch.inference_mode():
+        session.logprobs([target.episode for target in targets])
+    assert len(trials) == 1
+    assert torch.equal(flat_gradient(weights), gradient) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, [96]), ({"max_tokens_per_batch": 300}, [])])
+def test_a_run_measures_once_unless_its_budget_is_set(trials, options, expected):
+    session = make_session(**options)
+    budgets = [tokens_for(session, random_targets([length] * 6)) for length in (100, 200)]
+    assert budgets == [options.get("max_tokens_per_batch", 1280)] * 2
+    assert trials == expected
+
+
+def test_a_trial_stays_within_a_short_context(trials):
+    tokens_for(make_session(model=make_model("gpt2", max_position_embeddings=40)), random_targets([30] * 20))
+    assert trials == [40]
+
+
+def test_a_cpus_budget_does_not_depend_on_earlier_steps(memory):
+    """Or a resumed run would round differently from an unbroken one."""
+    memory(15e6)
+    fresh, used = (make_session(model=make_family("gpt_oss")) for _ in range(2))
+    used.forward_backward(random_targets([150, 150, 20]))
+    targets = random_targets([60] * 20)
+    assert 60 < tokens_for(fresh, targets) == tokens_for(used, targets) < 1200
+
+
+def test_adams_moments_exist_when_a_backward_pass_is_budgeted(monkeypatch):
+    """On CUDA, that is what leaves room for them."""
+    session, made = make_session(), []
+    monkeypatch.setattr(budget.Budget, "tokens", lambda *_: made.append(len(session.optimizer.adamw.state)) or 100)
+    session.forward_backward(random_targets([10]))
+    assert made == [len(session.weights.masters)]
