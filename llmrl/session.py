@@ -91,10 +91,10 @@ class Session:
         self.networks = Networks(policy, reference, algorithm.add_critic(policy, self.processing_class, max_length))
         self.networks.prepare(device, checkpointing=args.gradient_checkpointing)
 
-        self._passes = Passes(policy, self.ranks, args.max_tokens_per_batch, checkpointing=args.gradient_checkpointing)
         placement = ShardedWeights if self.ranks.shards else ReplicatedWeights
         self.weights: Weights = placement(self.ranks, self.model, self.networks)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
+        self._passes = Passes(self.networks, self.weights, self.ranks, args.max_tokens_per_batch)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
         self.store = Store(
             self.model, self.processing_class, source.folders, self.networks, self.weights, self.optimizer, self.ranks
