@@ -22,6 +22,8 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor or context parallelism)",
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
 }
+# Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
+TIMEOUT = timedelta(hours=4)
 _SECONDS_TO_LEAVE = 30
 _OTHER_LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -70,8 +72,7 @@ class Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            # Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
             atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"))
 

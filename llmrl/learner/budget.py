@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 
+from llmrl.distributed.lockstep import Lockstep, OutOfMemory
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Weights
 from llmrl.learner.footprint import activation_bytes, state_bytes, transient_bytes
@@ -25,12 +27,14 @@ _UNMEASURED_TOKENS = 512
 class Budget:
     """Every rank must make the same calls, and gets the same answer. On a CPU, earlier calls do not change it."""
 
-    def __init__(self, networks: Networks, weights: Weights, ranks: Ranks, max_tokens: int | None) -> None:
-        self._networks, self._weights, self._ranks = networks, weights, ranks
+    def __init__(
+        self, networks: Networks, weights: Weights, ranks: Ranks, lockstep: Lockstep, max_tokens: int | None
+    ) -> None:
+        self._networks, self._weights, self._ranks, self._lockstep = networks, weights, ranks, lockstep
         self._policy, self._is_cuda = networks.policy, ranks.device.type == "cuda"
         self._is_fixed, self._ceiling = max_tokens is not None, max_tokens or _GPU_TOKENS
         self._trial_tokens = _CUDA_TRIAL_TOKENS if self._is_cuda else _HOST_TRIAL_TOKENS
-        self._measured: dict[int, int] = {}  # bytes for a row, by its width
+        self._measured: dict[int, float] = {}  # bytes for a row, by its width
 
     def tokens(self, episodes: Sequence[Episode]) -> int:
         if self._is_fixed:
@@ -64,7 +68,9 @@ class Budget:
     def _packed_tokens(self, room: int) -> int:
         """On the packed path, memory grows in proportion to the tokens."""
         width = self._within_context(self._trial_tokens)
-        return room * width // self._row_bytes(width)
+        while self._row_bytes(width) == math.inf and width > 1:
+            width //= 2
+        return int(room * width / self._row_bytes(width))
 
     def _padded(self, widths: list[int], limit: int, room: int) -> int:
         """The most tokens, up to `limit`, with which no pass of padded rows outgrows `room`.
@@ -76,19 +82,25 @@ class Budget:
             rows = min(no_wider, limit // width)
             bound = min((size for known, size in self._measured.items() if known >= width), default=math.inf)
             if rows > 1 and rows * bound > room:
-                fitting = room // self._row_bytes(self._within_context(_rounded_up(width)))
+                fitting = int(room / self._row_bytes(self._within_context(_rounded_up(width))))
                 limit = limit if fitting >= rows else max(fitting, 1) * width
         return limit
 
     def _within_context(self, width: int) -> int:
         return min(width, self._policy.traits.context or width)
 
-    def _row_bytes(self, width: int) -> int:
-        if width not in self._measured:
-            # A host that runs out of memory kills the process, so it tries no more than a pass must hold anyway.
-            rows = max(self._trial_tokens // width, 1) if self._is_cuda else 1
-            sizes = self._ranks.gather(lambda: activation_bytes(self._networks, self._ranks, rows, width))
-            self._measured[width] = max(sizes)
+    def _row_bytes(self, width: int) -> float:
+        """Infinite if a single row runs out of memory."""
+        # A host that runs out of memory kills the process, so it tries no more rows than a pass must hold anyway.
+        rows = max(self._trial_tokens // width, 1) if self._is_cuda else 1
+        while width not in self._measured:
+            try:
+                trial = partial(activation_bytes, self._networks, self._ranks, rows, width)
+                self._measured[width] = max(self._lockstep.attempt(trial))
+            except OutOfMemory:
+                rows //= 2
+                if not rows:
+                    self._measured[width] = math.inf
         return self._measured[width]
 
 

@@ -38,8 +38,11 @@ class Gradients:
     def add(self, loss: Loss) -> dict[str, float]:
         """Returns the loss's sums over all micro-batches and ranks."""
         totals: Counter[str] = Counter()
-        for sums in self._passes.run(loss.episodes, partial(self._add_share, loss)) if loss.episodes else ():
-            totals.update(sums)
+        if loss.episodes:
+            for sums in self._passes.run(loss.episodes, partial(self._add_share, loss)):
+                totals.update(sums)
+            # Not before: a rank that has finished its share starts again if another fails.
+            self._are_whole = True
         self.losses.append(loss)
         return dict(totals)
 
@@ -60,7 +63,6 @@ class Gradients:
                     sums = loss.sums(indices, outputs)
                     (sums["loss"] * counts).backward()
                     totals |= {name: totals.get(name, 0) + value.detach() for name, value in sums.items() if counts}
-        self._are_whole = True
         return {name: float(value) for name, value in totals.items()}
 
     def repair(self) -> None:

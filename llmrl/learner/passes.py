@@ -1,17 +1,23 @@
 """Forward passes over episodes: split into micro-batches by the token budget, and shared out among ranks."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from llmrl.distributed.lockstep import Lockstep, OutOfMemory
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Weights
+from llmrl.errors import RunError
 from llmrl.learner.budget import Budget
 from llmrl.models.network import Network, Networks, Outputs
 from llmrl.packing import Packer
 from llmrl.types import Batch, Episode
+
+logger = logging.getLogger("llmrl")
 
 
 class MicroBatch(NamedTuple):
@@ -21,30 +27,51 @@ class MicroBatch(NamedTuple):
     counts: bool  # Sharded ranks must run in step, so one with nothing to do runs an episode that does not count.
 
 
+class _Size(NamedTuple):
+    tokens: int
+    episodes: int
+
+
+def _noted(micro_batches: Iterator[MicroBatch], sizes: list[_Size]) -> Iterator[MicroBatch]:
+    for micro_batch in micro_batches:
+        sizes.append(_Size(micro_batch.batch.input_ids.numel(), len(micro_batch.indices)))
+        yield micro_batch
+
+
 class Passes:
     """Every rank must make the same calls, with the same episodes."""
 
     def __init__(self, networks: Networks, weights: Weights, ranks: Ranks, max_tokens: int | None) -> None:
         self._policy, self._ranks = networks.policy, ranks
-        self._budget = Budget(networks, weights, ranks, max_tokens)
+        self._lockstep = Lockstep(ranks, networks, weights)
+        self._budget = Budget(networks, weights, ranks, self._lockstep, max_tokens)
 
     def run[T](self, episodes: Sequence[Episode], work: Callable[[Iterator[MicroBatch]], T]) -> list[T]:
         """Every rank's result of `work` on its own micro-batches.
 
-        Each time that memory runs out, `work` runs again on smaller ones, which changes only rounding.
+        Each time that any rank runs out of memory, all run `work` again on smaller ones, which changes only rounding.
         """
         while True:
             budget = self._budget.tokens(episodes)
+            begun: list[_Size] = []
             try:
-                result = work(self._micro_batches(episodes, budget))
-                break
-            except torch.OutOfMemoryError:
-                longest = max(len(episode.prompt_ids) + len(episode.completion_ids) for episode in episodes)
-                if self._ranks.size > 1 or budget <= longest:
-                    raise
-            self._budget.lower_to(budget // 2)
-            torch.cuda.empty_cache()
-        return self._ranks.gather(lambda: result)
+                return self._lockstep.attempt(partial(work, _noted(self._micro_batches(episodes, budget), begun)))
+            except OutOfMemory as error:
+                failed = self._ranks.gather(begun.copy)[error.rank]
+                self._shrink(budget, failed[-1] if failed else _Size(budget, 1), error)
+
+    def _shrink(self, budget: int, failed: _Size, error: OutOfMemory) -> None:
+        where = f" on rank {error.rank}" if self._ranks.size > 1 else ""
+        if failed.episodes == 1 and failed.tokens >= budget:
+            raise RunError(
+                f"One episode of {failed.tokens:,} tokens does not fit in memory{where}, even in a pass of its own. "
+                f"Lower max_completion_length, or set gradient_checkpointing or use_peft. {error}"
+            ) from error
+        smaller = max(min(budget, failed.tokens) // 2, 1)
+        self._budget.lower_to(smaller)
+        if self._ranks.is_main:
+            message = "A pass of %d tokens ran out of memory%s. Going on as with max_tokens_per_batch=%d."
+            logger.warning(message, failed.tokens, where, smaller)
 
     def _micro_batches(self, episodes: Sequence[Episode], budget: int) -> Iterator[MicroBatch]:
         packer = Packer(self._policy.batch_shape, budget)

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from llmrl import RunError, Target, UsageError
 from llmrl.distributed.replicated import ReplicatedWeights
+from tests.distributed import short_of_memory
 from tests.tiny import (
     HELD_OUT,
     ROWS,
@@ -149,6 +150,8 @@ def equivalence(folder):
     make_trainer(folder / "written", "ppo", **RESUMED).train()
     if (folder / "inherited").exists():
         results["resumed"] = resume(folder / "inherited")
+    if "RANK" in os.environ:
+        results["short of memory"] = short_of_memory.all_cases()
     if os.environ.get("RANK", "0") == "0":
         torch.save(results, folder / "results.pt")
 

@@ -15,7 +15,7 @@ import torch
 from llmrl import UsageError
 from llmrl.distributed import ranks
 from llmrl.distributed.ranks import Ranks
-from tests.distributed import ranked_runs
+from tests.distributed import ranked_runs, short_of_memory
 from tests.tiny import read_log, relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -100,6 +100,24 @@ def test_an_edit_on_rank_0_and_its_random_rows_reach_the_others(alone, ranked):
 def test_an_exception_on_one_rank_leaves_a_whole_model_and_a_checkpoint(alone, ranked):
     assert relative_error(ranked["raised"], alone["raised"]) < 1e-4
     assert (ranked["folder"] / "raised/checkpoint-2").is_dir()
+
+
+def test_running_out_of_memory_is_survived_with_the_same_results(ranked):
+    cases = short_of_memory.CASES | (short_of_memory.SHARDED_CASES if ranked["sharded"] else {})
+    for case, (_, shortage, options) in cases.items():
+        actual, expected = ranked["short of memory"][case], short_of_memory.with_plenty(**options)
+        assert actual["strikes"] == len(shortage.calls), case
+        assert max(relative_error(actual[name], expected[name]) for name in ("gradient", "loss", "scores")) < 1e-4, case
+        first, second = actual["budgets"]
+        # After a failed trial, a shorter one is measured.
+        assert first == second and (first == 1280 if case == "trial pass" else first <= 30), case
+
+
+def test_an_episode_that_never_fits_is_an_error_on_every_rank(ranked):
+    result, expected = ranked["short of memory"]["never enough"], short_of_memory.with_plenty(**short_of_memory.PLAIN)
+    first, second = result["messages"]
+    assert first == second and "on rank 1" in first and "Lower max_completion_length" in first
+    assert relative_error(result["scores"], expected["scores"]) < 1e-4
 
 
 @pytest.mark.parametrize("failed", [False, True])

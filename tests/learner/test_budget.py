@@ -1,6 +1,7 @@
 """The token budget, against peaks that torch's profiler reads from the CPU's allocator."""
 
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -14,16 +15,13 @@ from tests.families import make_family
 from tests.tiny import VOCABULARY, flat_gradient, make_episode, make_model, make_session
 
 
-def random_targets(lengths, critic=False):
+def random_targets(lengths, critic=False, temperature=1.0):
     """Each episode feeds the model that many tokens."""
     draw = random.Random(0).choices
+    episodes = [make_episode(draw(range(VOCABULARY), k=1), draw(range(VOCABULARY), k=length)) for length in lengths]
     return [
-        Target(
-            make_episode(draw(range(VOCABULARY), k=1), draw(range(VOCABULARY), k=length)),
-            1.0,
-            returns=torch.ones(length) if critic else None,
-        )
-        for length in lengths
+        Target(replace(episode, temperature=temperature), 1.0, returns=torch.ones(length) if critic else None)
+        for episode, length in zip(episodes, lengths)
     ]
 
 
@@ -143,3 +141,18 @@ def test_adams_moments_exist_when_a_backward_pass_is_budgeted(monkeypatch):
     monkeypatch.setattr(budget.Budget, "tokens", lambda *_: made.append(len(session.optimizer.adamw.state)) or 100)
     session.forward_backward(random_targets([10]))
     assert made == [len(session.weights.masters)]
+
+
+def test_a_trial_that_runs_out_of_memory_gives_way_to_a_shorter_one(monkeypatch):
+    trial = footprint._trial_pass
+
+    def limited(network, batch):
+        if batch.input_ids.numel() > 40:
+            raise torch.OutOfMemoryError
+        trial(network, batch)
+
+    monkeypatch.setattr(footprint, "_trial_pass", limited)
+    targets = random_targets([100] * 6 + [10] * 6)
+    assert tokens_for(make_session(), targets) == 1280
+    # A row that does not fit beside any other gets a pass to itself.
+    assert tokens_for(make_session(model=make_model("lfm2")), targets) == 100
