@@ -12,11 +12,27 @@ from llmrl.models.hardware import total_memory
 from llmrl.models.internals import is_patched
 
 _CHUNK_LOGITS = 5 * 2**24
-# A GPU's chunk has a logit for so many bytes of the card. It keeps several, an eighth of the card in bf16.
-_GPU_BYTES_A_LOGIT, _GPU_KEPT_CHUNKS = 128, 8
+# A GPU's chunk has a logit for so many bytes of the card. It keeps several, a tenth of the card in bf16.
+_GPU_BYTES_A_LOGIT, _GPU_KEPT_CHUNKS = 128, 6
 # On a CPU the softmax runs over slices that stay in the cache.
 _CPU_SLICE_LOGITS = 2**19
 _CPU_BLOCKS = 8
+
+
+def _chunking(vocabulary: int, device: torch.device, copies: int) -> tuple[int, int]:
+    """The rows in a chunk, and how many chunks are kept for the backward pass."""
+    if device.type != "cuda":
+        return max(_CHUNK_LOGITS // vocabulary, 1), 1
+    return max(total_memory(device) // (_GPU_BYTES_A_LOGIT * vocabulary * copies), 1), _GPU_KEPT_CHUNKS
+
+
+def logits_at_once(actions: int, vocabulary: int, device: torch.device, copies: int) -> tuple[int, int]:
+    """The most logits that `token_logprobs` holds, and the most of those that are in its fp32 softmax."""
+    size, kept = _chunking(vocabulary, device, copies)
+    chunk, held = min(actions, size) * vocabulary, min(actions, size * kept) * vocabulary * copies
+    if device.type == "cuda":
+        return held + chunk, 0  # The compiled softmax makes only a chunk's gradient.
+    return held, min(chunk, _CPU_SLICE_LOGITS) if device.type == "cpu" else chunk
 
 
 def token_logprobs(
@@ -27,16 +43,17 @@ def token_logprobs(
     vocabulary: int,
     temperature: float,
     with_entropy: bool,
+    copies: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropies (zeros unless asked for), [actions] each, from a chunk of logits at a time."""
+    """Log-probabilities and entropies (zeros unless asked for), [actions] each, from a chunk of logits at a time.
+
+    `to_logits` makes `copies` tensors of a chunk's size.
+    """
 
     def score(hidden: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         return _LogSoftmaxAt.apply(actions, temperature, with_entropy, *to_logits(hidden))
 
-    logits, kept = _CHUNK_LOGITS, 1
-    if hidden.is_cuda:
-        logits, kept = total_memory(hidden.device) // _GPU_BYTES_A_LOGIT, _GPU_KEPT_CHUNKS
-    size = max(logits // vocabulary, 1)
+    size, kept = _chunking(vocabulary, hidden.device, copies)
     # The backward pass starts with the last chunks, which need no recomputing. So the short one goes first.
     whole, rest = divmod(len(hidden), size)
     sizes = [rest] * bool(rest) + [size] * whole

@@ -2,11 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 lazy from transformers import conversion_mapping, core_model_loading, modeling_utils
 lazy from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -39,6 +40,19 @@ def of_any_length(tensor: Tensor, *dims: int) -> Tensor:
     """Tells torch.compile to make one kernel for all sizes of these dimensions."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
     return tensor
+
+
+class AfterEachOperator(TorchDispatchMode):
+    """Within the block, `observe` gets every operator's arguments and result, in backward passes too."""
+
+    def __init__(self, observe: Callable[[list[Any], Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._observe([*args, *(kwargs or {}).values()], result)
+        return result
 
 
 def is_patched(module: nn.Module) -> bool:

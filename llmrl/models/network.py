@@ -164,6 +164,7 @@ class Network(nn.Module):
                     vocabulary=self.config.vocab_size,
                     temperature=temperature,
                     with_entropy=with_entropy,
+                    copies=self.traits.logit_copies,
                 )
         return Outputs(logprobs, entropies, self.value_head(hidden) if self.value_head else None)
 

@@ -38,8 +38,9 @@ class Traits:
     logit_cap: float | None = None
 
     @property
-    def cache_shapes(self) -> dict[int, CacheShape]:
-        return {layer: kind.shape for layer, kind in self.attention.items()}
+    def logit_copies(self) -> int:
+        """How many tensors of their size `finish_logits` and the head make."""
+        return 1 + (self.logit_scale != 1) + 3 * bool(self.logit_cap)
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         if self.logit_scale != 1:

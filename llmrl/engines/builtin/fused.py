@@ -9,7 +9,7 @@ from torch import Tensor
 from llmrl.engines.builtin.pages import Plan
 from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.builtin.table import PageTable
-from llmrl.models.attention.fused import Tiling, by_token, power_of_two
+from llmrl.models.attention.fused import OPTIONS, Tiling, by_token, power_of_two
 from llmrl.models.attention.interface import Scoring
 from llmrl.models.hardware import upload
 lazy from llmrl.engines.builtin import kernels
@@ -69,17 +69,8 @@ class FusedLayout:
         tiling, addresses, tokens = Tiling.of(shape, pool.dtype), pool.addresses[layer], query.shape[1]
         query, key, value = by_token(query), by_token(key), by_token(value)
         sizes = {"PAGE": pool.page_size, "HEADS": shape.heads, **tiling.dims}
-        kernels.store[len(slots),](
-            key,
-            value,
-            key.stride(0),
-            value.stride(0),
-            addresses,
-            sources,
-            slots,
-            ROWS=power_of_two(shape.heads),
-            **sizes,
-        )
+        states, rows = (key, value, key.stride(0), value.stride(0)), power_of_two(shape.heads)
+        kernels.store[len(slots),](*states, addresses, sources, slots, ROWS=rows, **sizes, **OPTIONS)
 
         output = partial = normalisers = query.new_empty(tokens, shape.heads, group, shape.value_dim)
         parts = min(max(_PROGRAMS // (tokens * shape.heads), 1), _MAX_PARTS) if self._tile_tokens == 1 else 1
@@ -98,6 +89,14 @@ class FusedLayout:
         )
         if parts > 1:
             kernels.join[len(partial),](
-                partial, normalisers, output, parts, _MAX_PARTS, shape.value_dim, tiling.dims["WIDTH"], num_warps=1
+                partial,
+                normalisers,
+                output,
+                parts,
+                _MAX_PARTS,
+                shape.value_dim,
+                tiling.dims["WIDTH"],
+                num_warps=1,
+                **OPTIONS,
             )
         return output.transpose(0, 1)

@@ -15,14 +15,12 @@ from llmrl.engines.drawing import Draft, Drawn, accept, extend, next_uniforms
 from llmrl.engines.protocol import Reply, Request, Sampling
 from llmrl.models.attention.interface import Layout
 from llmrl.models.fast.fused_trunk import Trunk
-from llmrl.models.hardware import free_memory, upload, working_memory
+from llmrl.models.hardware import upload, working_memory
 from llmrl.models.network import Network
 
 logger = logging.getLogger("llmrl")
 
 _MIN_PASS_TOKENS = 256
-# The rest is for a prefill pass and for the allocator's holes.
-_GPU_SHARE_FOR_PAGES = 0.8
 
 
 @dataclass
@@ -52,10 +50,8 @@ class BuiltinRollout:
     def __init__(self, runner: Runner, budget: Budget, sampling: Sampling) -> None:
         self._runner, self._budget, self._sampling = runner, budget, sampling
         pool = runner.pool
-        memory = working_memory(pool.device)
-        if pool.device.type == "cuda":
-            memory = int(free_memory(pool.device) * _GPU_SHARE_FOR_PAGES)
-        self._scheduler = Scheduler(pool.page_size, budget.cache_tokens or memory // pool.token_bytes, budget.rows)
+        tokens = budget.cache_tokens or working_memory(pool.device) // pool.token_bytes
+        self._scheduler = Scheduler(pool.page_size, tokens, budget.rows)
         self._in_flight: tuple[list[Draft], Callable[[], Drawn]] | None = None
 
     @property

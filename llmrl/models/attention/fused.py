@@ -11,6 +11,7 @@ from llmrl.models.probe import CacheShape
 from llmrl.types import Tree
 lazy from llmrl.models.attention import kernels
 
+OPTIONS = {"enable_fp_fusion": True}  # for every launch, since Triton's default is changing
 _KERNEL_DEVICES = ("cuda",)
 # By the bytes of a padded head: tokens in a block, and blocks loaded ahead. scripts/compile_kernels.py checks that
 # these fit the 99 KB of shared memory that the smallest cards give a program.
@@ -49,7 +50,7 @@ class Tiling(NamedTuple):
 
     @property
     def launch(self) -> dict[str, int]:
-        return {"BLOCK": self.block, "num_stages": self.stages}
+        return {"BLOCK": self.block, "num_stages": self.stages, **OPTIONS}
 
 
 class _Blocks(NamedTuple):
