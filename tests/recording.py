@@ -1,22 +1,29 @@
 """A CPU's stand-in for a CUDA graph, with the same limits."""
 
+from functools import partial
+from unittest.mock import patch
+
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.interpreter import InterpretedFunction
 
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ALWAYS_READS_DATA = {"item", "is_nonzero"}
 
 
 class Tape(TorchDispatchMode):
-    """Replays the recorded operators on the recorded tensors. No Python of the step runs again."""
+    """Replays the recorded operators and Triton kernels on the recorded tensors. No Python of the step runs again."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if _READS_DATA & set(operator.tags) or operator._opname in _ALWAYS_READS_DATA:
+        reads_data = _READS_DATA & set(operator.tags) or operator._opname in _ALWAYS_READS_DATA
+        if operator._opname in ("index", "index_put_"):
+            reads_data = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if reads_data:
             raise RuntimeError(f"{operator} would wait for the device")
         if operator._opname == "lift_fresh":
             raise RuntimeError("a tensor would be copied from the host")
@@ -24,12 +31,16 @@ class Tape(TorchDispatchMode):
         self.calls.append((operator, (args, kwargs or {}), result))
         return result
 
-    def replay(self, output):
+    def launch(self, run, kernel, *args, **kwargs):
+        with _disable_current_modes():
+            run(kernel, *args, **kwargs)
+        self.calls.append((partial(run, kernel), (args, kwargs), ()))
+
+    def replay(self):
         fresh = {}
         for operator, arguments, recorded in self.calls:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fresh.get(id(tensor), tensor), arguments)
             fresh.update(zip(map(id, tree_leaves(recorded)), tree_leaves(operator(*args, **kwargs))))
-        return fresh[id(output)]
 
 
 class TapeRecorder:
@@ -37,13 +48,13 @@ class TapeRecorder:
         self.recordings = self.replays = 0
 
     def __call__(self, step):
-        step()
-        with Tape() as tape:
-            output = step()
+        run, tape = InterpretedFunction.run, Tape()
+        with patch.object(InterpretedFunction, "run", lambda *args, **kwargs: tape.launch(run, *args, **kwargs)), tape:
+            step()
         self.recordings += 1
 
         def replay():
             self.replays += 1
-            return tape.replay(output)
+            tape.replay()
 
         return replay

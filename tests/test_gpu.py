@@ -3,18 +3,21 @@
 import pytest
 import torch
 
-from llmrl.models.attention.flex import FlexLayout
+from llmrl import RolloutGenerator
+from llmrl.engines.builtin import checks
+from llmrl.models.attention import choice
+from llmrl.models.attention.fused import FusedTreeLayout
+from llmrl.models.attention.interface import Scoring
 from llmrl.models.network import Network, Networks
-from tests.engines.test_engines import FEW_STOPS, generator_for, sample, sampler_error
-from tests.engines.test_replayed_decoding import converse, ids_of
+from llmrl.models.probe import AttentionKind, CacheShape
+from tests.engines.test_engines import FEW_STOPS, ROOTED_PROMPTS, converse, generator_for, ids_of, sample, sampler_error
 from tests.models.test_network import errors
-from tests.tiny import make_model, read_log, relative_error, save, spied_run
+from tests.tiny import make_model, make_tokenizer, read_log, relative_error, save, spied_run
 
 pytestmark = pytest.mark.gpu
 
 
 def wide_model(family="llama", **overrides):
-    """Flex attention's kernel needs heads of at least 16."""
     return make_model(family, hidden_size=64, head_dim=16, initializer_range=0.15, **overrides)
 
 
@@ -24,24 +27,39 @@ def no_fallback(caplog):
     assert not [message for record in caplog.get_records("call") if "portable" in (message := record.getMessage())]
 
 
+@pytest.mark.parametrize("shape", [(2, 128, 128), (4, 192, 128), (1, 512, 512)], ids=str)
+def test_kernels_match_the_portable_path_in_bf16(shape):
+    kind = AttentionKind(CacheShape(*shape), 6, Scoring(shape[1] ** -0.5, 40, 5.0))
+    for module in (choice, checks):
+        assert module.kernel_agrees(kind, torch.bfloat16, torch.device("cuda"))
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_flex_attention_matches_own_forward_pass(family, no_fallback):
+def test_training_attention_matches_own_forward_pass(family, no_fallback):
     model = wide_model(family).cuda()
     network = Network.of(model, torch.float32)
     Networks(network, None, None).prepare(model.device)
-    assert network.layout_class is FlexLayout
+    assert network.layout_class is FusedTreeLayout
     assert max(errors(model, network)) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_graphs_match_own_forward_pass(family, no_fallback):
     model = wide_model(family, stop_ids=FEW_STOPS[:2])
-    episodes = sample(generator_for(model), max_completion_length=200)
+    generator = generator_for(model)
+    for temperature in (1.0, 0.7):
+        episodes = sample(generator, ROOTED_PROMPTS, max_completion_length=200, temperature=temperature)
+        assert sampler_error(model, episodes, temperature) < 1e-4
     assert model.device.type == "cuda"
-    assert sampler_error(model, episodes) < 1e-4
+    assert ids_of(sample(generator, top_k=1)) == ids_of(sample(generator, temperature=0))
 
 
-@pytest.mark.parametrize("budget", [None, 250])
+def test_a_mixture_of_experts_is_recorded(no_fallback):
+    model = wide_model("qwen3_moe").bfloat16()
+    assert sampler_error(model, sample(RolloutGenerator(model, make_tokenizer()))) < 0.03
+
+
+@pytest.mark.parametrize("budget", [None, 130])
 def test_graphs_with_rows_that_wait_and_join(monkeypatch, budget, no_fallback):
     texts, logprobs = converse(generator_for(wide_model(), max_cache_tokens=budget).sampler.engine)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
@@ -71,27 +89,29 @@ def test_a_step_equals_the_cpus(monkeypatch, tmp_path, kind, options, no_fallbac
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_sampler_and_trainer_agree_in_bf16(tmp_path, quantized, no_fallback):
-    options = {"precision": "bf16", "max_steps": 3}
+    # At this rate, a sampler that kept old weights would be far off.
+    options = {"precision": "bf16", "max_steps": 3, "learning_rate": 1e-2}
     if quantized:
         pytest.importorskip("bitsandbytes")
         options |= {"use_peft": True, "model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}
-    spied_run(tmp_path / "run", model=save(wide_model(), tmp_path / "model"), **options)
+    spied_run(tmp_path / "run", model=save(wide_model("qwen3"), tmp_path / "model"), **options)
     for step in read_log(tmp_path / "run"):
         assert step["updates"] == 1
         assert step["sampling/sampling_logp_difference/mean"] < 0.05
 
 
 def test_a_rollout_that_really_runs_out_of_memory_gives_the_same_samples(caplog):
-    # The cache of 256 such rows takes 1 GB.
-    model = make_model(head_dim=1024, num_key_value_heads=2, initializer_range=0.02)
-    generator = generator_for(model, max_cache_tokens=10**6)
-    options = {"prompts": ["x"], "num_generations": 256, "max_completion_length": 4}
+    generator = generator_for(wide_model(), max_cache_tokens=10**7)
+    # The pages for these rows take 0.8 GB.
+    options = {"prompts": ["x", "y", "z"], "num_generations": 1024, "max_completion_length": 500}
     expected = sample(generator, **options)
     torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 6e8
+    limit = torch.cuda.memory_reserved() + 5e8
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
-        assert ids_of(sample(generator, **options)) == ids_of(expected)
+        episodes = sample(generator, **options)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "ran out of memory" in caplog.text
+    # Another number of rows rounds differently, which moves a few draws in 100,000 across a boundary.
+    assert sum(a != b for a, b in zip(ids_of(episodes), ids_of(expected), strict=True)) < 10

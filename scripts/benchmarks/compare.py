@@ -20,13 +20,13 @@ TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 
 SEEDS = range(3)
 
 
-def run(script, *arguments, python=(sys.executable,), **environment):
+def run(script, *arguments, python=(sys.executable,), timeout=None, **environment):
     command = [*python, HERE / script, *map(str, arguments)]
-    finished = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    finished = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)
     if finished.returncode:
         sys.exit(finished.stderr)
     result = json.loads([line for line in finished.stdout.splitlines() if line.startswith('{"')][-1])
-    print(script, *arguments, {name: round(value, 2) for name, value in result.items()}, flush=True)
+    print(script, *arguments, {name: float(f"{value:.4g}") for name, value in result.items()}, flush=True)
     return result
 
 

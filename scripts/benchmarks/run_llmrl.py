@@ -15,6 +15,7 @@ from workloads import (
     TOOL_CALL,
     TURN_TOKENS,
     WORKLOADS,
+    end_at_random_lengths,
     look_up,
     model_name,
     reward_model,
@@ -27,7 +28,9 @@ from workloads import (
 def generating(workload, steps, folder, meter):
     from llmrl import RolloutGenerator
 
-    generator = RolloutGenerator(workload.model)
+    generator = RolloutGenerator(model_name(workload, folder), max_cache_tokens=workload.cache_tokens)
+    if workload.median_tokens:
+        end_at_random_lengths(workload.median_tokens)
     prompts = [row["prompt"] for row in rows(workload, steps)]
 
     def step(number):

@@ -1,7 +1,10 @@
 """The work that both sides of a benchmark do."""
 
 import json
+import math
 import os
+import random
+import sys
 import zlib
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -28,6 +31,8 @@ class Workload:
     epochs: int = 1
     critic: str = "separate"
     turns: int = 1  # each is taken for a tool call, and has at most TURN_TOKENS
+    median_tokens: int | None = None  # of replies that end at log-normal lengths
+    cache_tokens: int | None = None
 
 
 # Random weights under MODEL's tokenizer. They hardly ever stop, so replies run to the limit.
@@ -74,6 +79,9 @@ WIDE = {
     "replies-of-8": replace(_BASE, max_tokens=8),
     "replies-of-2000": replace(_BASE, model="eight-layers", prompts=1, generations=4, max_tokens=2000),
     "uneven": replace(_BASE, prompts=8, generations=4, prompt_tokens=(10, 20, 40, 2000, 10, 80, 20, 300)),
+    "long-tail": Workload(
+        "generate", "eight-layers", prompts=16, max_tokens=2048, median_tokens=100, cache_tokens=40_000
+    ),
 }
 WORKLOADS = HEADLINE | WIDE
 
@@ -109,6 +117,21 @@ def rows(workload, steps):
     system = [{"role": "system", "content": f"Solve the problem as in these examples.\n\n{shots}"}] if shots else []
     asked = problems[workload.examples :][:count]
     return [{"prompt": [*system, {"role": "user", "content": p["question"]}]} for p in asked]
+
+
+def end_at_random_lengths(median):
+    """Makes llmrl's replies end at seeded log-normal lengths, which its engine learns only as they do."""
+    # By name, so that it also finds the class in an earlier revision.
+    modules = [vars(module) for name, module in sys.modules.items() if name.startswith("llmrl")]
+    sampling = next(each["Sampling"] for each in modules if "Sampling" in each)
+    draw, lengths = random.Random(0), {}
+
+    def finish(self, ids, max_tokens):
+        if len(ids) == 1:
+            lengths[id(ids)] = draw.lognormvariate(math.log(median), 1) if max_tokens > median else max_tokens
+        return "stop" if len(ids) >= min(lengths[id(ids)], max_tokens) else None
+
+    sampling.finish = finish
 
 
 def varied_reward(completion_ids, **kwargs):

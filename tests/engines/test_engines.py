@@ -1,3 +1,4 @@
+import random
 from contextlib import closing
 
 import pytest
@@ -40,6 +41,33 @@ def sample(generator, prompts=PROMPTS, **options):
 def sampler_error(model, episodes, temperature=1.0):
     expected = torch.cat([own_logprobs(model, episode, temperature) for episode in episodes])
     return relative_error([logprob for episode in episodes for logprob in episode.logprobs], expected)
+
+
+def ids_of(episodes):
+    return [episode.completion_ids for episode in episodes]
+
+
+def converse(engine):
+    """Each episode's ids and log-probabilities, over turns between which it waits some steps for a tool."""
+    draw = random.Random(0)
+    texts = {key: (9, 8, 7)[: 1 + key % 3] for key in range(9)}
+    # Episode 0 pauses with a page exactly full.
+    turns = {key: [32 if key == 0 else draw.randrange(1, 9), 3, 2][: 3 - key % 2] for key in texts}
+    logprobs, waits = {key: [] for key in texts}, dict.fromkeys(texts, 0)
+    with closing(engine.start(Sampling(1.0, 0, 1.0, frozenset(), (), str))) as rollout:
+        while waits or rollout.busy:
+            for key in [key for key, steps in waits.items() if steps <= 0]:
+                del waits[key]
+                if turns[key]:
+                    rollout.submit(Request(key, texts[key], turns[key].pop(0), len(texts[key]) + key, 60))
+                else:
+                    rollout.release(key)
+            waits = {key: steps - 1 for key, steps in waits.items()}
+            for reply in rollout.step() if rollout.busy else ():
+                texts[reply.key] += reply.ids + tuple(range(20, 20 + reply.key % 4))
+                logprobs[reply.key] += reply.logprobs
+                waits[reply.key] = (3, 0, 30, 7)[reply.key % 4]
+    return texts, [logprob for each in logprobs.values() for logprob in each]
 
 
 def forwarded_tokens(model):

@@ -23,33 +23,6 @@ def replaying(monkeypatch, model, record, **options):
     return generator
 
 
-def ids_of(episodes):
-    return [episode.completion_ids for episode in episodes]
-
-
-def converse(engine):
-    """Each episode's ids and log-probabilities, over turns between which it waits some steps for a tool."""
-    draw = random.Random(0)
-    texts = {key: (9, 8, 7)[: 1 + key % 3] for key in range(9)}
-    # Episode 0 pauses with its row of the cache exactly full.
-    turns = {key: [32 if key == 0 else draw.randrange(1, 9), 3, 2][: 3 - key % 2] for key in texts}
-    logprobs, waits = {key: [] for key in texts}, dict.fromkeys(texts, 0)
-    with closing(engine.start(Sampling(1.0, 0, 1.0, frozenset(), (), str))) as rollout:
-        while waits or rollout.busy:
-            for key in [key for key, steps in waits.items() if steps <= 0]:
-                del waits[key]
-                if turns[key]:
-                    rollout.submit(Request(key, texts[key], turns[key].pop(0), len(texts[key]) + key, 60))
-                else:
-                    rollout.release(key)
-            waits = {key: steps - 1 for key, steps in waits.items()}
-            for reply in rollout.step() if rollout.busy else ():
-                texts[reply.key] += reply.ids + tuple(range(20, 20 + reply.key % 4))
-                logprobs[reply.key] += reply.logprobs
-                waits[reply.key] = (3, 0, 30, 7)[reply.key % 4]
-    return texts, [logprob for each in logprobs.values() for logprob in each]
-
-
 @pytest.mark.parametrize("family", [family for family in PACKED if "moe" not in family])
 def test_replay_gives_the_portable_samples(monkeypatch, family):
     model, record = make_model(family, stop_ids=FEW_STOPS, pad_token_id=None), TapeRecorder()
