@@ -7,6 +7,10 @@ import time
 from itertools import pairwise
 
 
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Meter:
     """Make one before importing torch. Each side adds its sampled tokens to `tokens`, and marks each step's end."""
 
@@ -16,8 +20,7 @@ class Meter:
         self.tokens = 0
 
     def mark(self):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        self._marks.append((time.perf_counter(), self.tokens, peak))
+        self._marks.append((time.perf_counter(), self.tokens, peak_bytes()))
 
     def callback(self):
         from transformers import TrainerCallback
