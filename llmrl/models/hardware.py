@@ -12,6 +12,7 @@ from llmrl.config.training import Precision
 from llmrl.models.internals import cpu_has_bf16
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_earlier_peaks: dict[torch.device, int] = {}
 
 
 def default_device() -> torch.device:
@@ -62,5 +63,11 @@ def reuse_freed_memory(device: torch.device) -> None:
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return max(torch.cuda.max_memory_allocated(device), _earlier_peaks.get(device, 0))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def reset_cuda_peak(device: torch.device) -> None:
+    """The allocator forgets its peak, and `peak_memory` does not."""
+    _earlier_peaks[device] = peak_memory(device)
+    torch.cuda.reset_peak_memory_stats(device)
