@@ -79,7 +79,7 @@ def transient_bytes(networks: Networks, ranks: Ranks, actions: int) -> int:
 def _logit_bytes(policy: Network, actions: int) -> int:
     held, in_softmax = logits_at_once(actions, policy.config.vocab_size, policy.device)
     copies = 1 + (policy.traits.logit_scale != 1) + 3 * bool(policy.traits.logit_cap)
-    # With a temperature and an entropy term, the softmax's backward pass holds five fp32 tensors at once.
+    # With a temperature and an entropy term, the softmax's backward pass holds up to five fp32 tensors at once.
     return held * copies * policy.dtype.itemsize + in_softmax * 5 * _FP32
 
 

@@ -1,5 +1,6 @@
 """The most memory that a piece of work adds to what was held before it."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from llmrl.models.hardware import reset_cuda_peak
 from llmrl.models.internals import AfterEachOperator
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """On CUDA this reads the allocator, which also sees inside compiled kernels, and resets its peak statistics."""
+    """On CUDA this reads the allocator, which also sees inside compiled kernels."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+        # Garbage that was freed meanwhile would hide as much of the work.
+        gc.collect()
+        reset_cuda_peak(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before

@@ -10,7 +10,8 @@ from torch.profiler import profile
 
 from llmrl import Target
 from llmrl.learner import budget, footprint
-from llmrl.models import heads
+from llmrl.learner.peak import peak_bytes
+from llmrl.models import hardware, heads
 from tests.families import make_family
 from tests.tiny import VOCABULARY, flat_gradient, make_episode, make_model, make_session
 
@@ -156,3 +157,21 @@ def test_a_trial_that_runs_out_of_memory_gives_way_to_a_shorter_one(monkeypatch)
     assert tokens_for(make_session(), targets) == 1280
     # A row that does not fit beside any other gets a pass to itself.
     assert tokens_for(make_session(model=make_model("lfm2")), targets) == 100
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_trial_of_several_rows_gives_the_cost_of_one(family):
+    """As on CUDA, where one short row would be outweighed by a pass's fixed costs."""
+    session = make_session(model=make_model(family, **WIDE))
+    one, of_four = (footprint.activation_bytes(session.networks, session.ranks, rows, 96) for rows in (1, 4))
+    assert 0.7 * one < of_four < 1.1 * one
+
+
+def test_measuring_on_cuda_keeps_the_peak_that_a_run_reports(monkeypatch):
+    device, allocator = torch.device("cuda", 0), {"peak": 900}
+    monkeypatch.setattr(hardware, "_earlier_peaks", {})
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 100)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: allocator["peak"])
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: allocator.update(peak=100))
+    assert peak_bytes(lambda: allocator.update(peak=max(allocator["peak"], 350)), device) == 250
+    assert hardware.peak_memory(device) == 900
