@@ -1,12 +1,19 @@
 """A CPU's stand-in for a CUDA graph, with the same limits."""
 
+import os
 from functools import partial
+from importlib.util import find_spec
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
-from triton.runtime.interpreter import InterpretedFunction
+lazy from triton.runtime.interpreter import InterpretedFunction
+
+interpreted = pytest.mark.skipif(
+    not (os.environ.get("TRITON_INTERPRET") and find_spec("triton")), reason="needs Triton's interpreter"
+)
 
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ALWAYS_READS_DATA = {"item", "is_nonzero"}

@@ -1,19 +1,20 @@
 """In bf16, keys that share a large offset cost our attention at most twice the error of torch's fused kernel."""
 
+from array import array
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from llmrl import RolloutGenerator
-from llmrl.engines.builtin import decoding
-from llmrl.engines.builtin.cache import Bank, Cache
-from llmrl.engines.builtin.decoding import DecodeLayout
+from llmrl.engines.builtin import portable
 from llmrl.engines.builtin.engine import BuiltinEngine
-from llmrl.engines.builtin.scheduler import Seat
+from llmrl.engines.builtin.pages import Plan
+from llmrl.engines.builtin.pool import Pool
 from llmrl.models.attention import tree
 from llmrl.models.attention.interface import Scoring
 from llmrl.models.attention.tree import TreeLayout
-from llmrl.models.probe import CacheShape
+from llmrl.models.probe import AttentionKind, CacheShape
 from llmrl.types import Tree
 from tests.tiny import make_model, make_tokenizer, own_logprobs, relative_error
 
@@ -38,7 +39,7 @@ def fused(query, key, value):
 @pytest.fixture(params=["when needed", "always, as on a GPU"])
 def fp32_scores(request, monkeypatch):
     if request.param != "when needed":
-        for module in (tree, decoding):
+        for module in (tree, portable):
             monkeypatch.setattr(module, "starts_in_fp32", lambda query: True)
 
 
@@ -58,20 +59,16 @@ def test_training_attention_and_its_gradients(score, dim, fp32_scores):
 
 
 @offsets
-@pytest.mark.parametrize("start_cost", [0, 2**40], ids=["products", "weighted sums"])
+@pytest.mark.parametrize("cost", [0, 2**40], ids=["products", "weighted sums"])
 @torch.no_grad()
-def test_decoding_attention(score, dim, start_cost, fp32_scores, monkeypatch):
-    monkeypatch.setattr("llmrl.engines.builtin.grids._START_COST", start_cost)
-    query, key, value = states(score, dim)
-    cache = Cache(*(Bank({0: CacheShape(HEADS, dim, dim)}, torch.bfloat16, CPU, 32, 0.0) for _ in range(3)))
-    for bank, start in ((cache.root, 0), (cache.prefixes, 50)):
-        bank.hold([0], 50)
-        bank.write(
-            0, (torch.zeros(50).long(), torch.arange(50)), key[:, start : start + 50], value[:, start : start + 50]
-        )
-    cache.own.hold([0], 100)
-    layout = DecodeLayout.fitted([(Seat(0, 0, 100, 100, 50), index) for index in range(100)], cache, GROUP)
-    own = layout.attend(0, query[:, 100:], key[:, 100:], value[:, 100:], Scoring(dim**-0.5, None, None))
+def test_decoding_attention(score, dim, cost, fp32_scores, monkeypatch):
+    monkeypatch.setattr(portable, "_BAND_COST", cost)
+    (query, key, value), scoring = states(score, dim), Scoring(dim**-0.5, None, None)
+    pool = Pool({0: AttentionKind(CacheShape(HEADS, dim, dim), GROUP, scoring)}, 64, torch.bfloat16, CPU)
+    pool.reserve(4)
+    pool.prepare(4, {})
+    layout = portable.PortableLayout(pool, Plan([0] * TOKENS, [array("i", [2, 0, 3, 1])], [0], [TOKENS]))
+    own = layout.attend(0, query, key, value, scoring)[:, 100:]
     exact = fused(query.double(), key.double(), value.double())[:, 100:]
     assert relative_error(own, exact) < 2 * relative_error(fused(query, key, value)[:, 100:], exact)
 

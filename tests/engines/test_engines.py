@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 
 from llmrl import RolloutGenerator, UsageError
+from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.drawing import draw
 from llmrl.engines.plain import PlainEngine
 from llmrl.engines.protocol import Request, Sampling
@@ -70,11 +71,14 @@ def converse(engine):
     return texts, [logprob for each in logprobs.values() for logprob in each]
 
 
-def forwarded_tokens(model):
-    """A list that gets the number of tokens of each forward pass, in the model or any copy made from now on."""
+def counting(model, **options):
+    """A generator that has made its start-up checks, and a list that gets the tokens of each of its passes."""
     counts = []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: counts.append(inputs[0].numel()))
-    return counts
+    generator = generator_for(model, **options)
+    sample(generator, ["x"], max_completion_length=1)
+    counts.clear()
+    return generator, counts
 
 
 @pytest.mark.parametrize("family", PACKED | PLAIN)
@@ -106,8 +110,10 @@ def test_temperature_applies_and_generation_config_does_not(family, temperature)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
-@pytest.mark.parametrize("budget", [1, 200])
-def test_memory_budget_changes_no_sample(family, budget):
+@pytest.mark.parametrize(("budget", "page_size"), [(1, 64), (200, 64), (200, 4)])
+def test_memory_budget_changes_no_sample(monkeypatch, family, budget, page_size):
+    monkeypatch.setattr(PortableLayout, "page_size", page_size)
+    monkeypatch.setattr("llmrl.engines.builtin.scheduler._HEADROOM", 0)
     model = make_model(family, stop_ids=FEW_STOPS)
     roomy, tight = (sample(generator_for(model, max_cache_tokens=tokens)) for tokens in (None, budget))
     assert [episode.completion_ids for episode in tight] == [episode.completion_ids for episode in roomy]
@@ -121,26 +127,31 @@ def test_seed_decides_samples_and_equal_prompts_get_their_own():
     assert len({episode.completion_ids for episode in episodes}) == len(episodes)
 
 
-def test_each_distinct_prefix_is_computed_once_and_finished_rows_leave():
+def distinct_prefixes(episodes):
+    """How many there are within the prompts, and from a prompt's last token on."""
+    prefilled = {episode.prompt_ids[:end] for episode in episodes for end in range(1, len(episode.prompt_ids))}
+    decoded = {(each.prompt_ids, each.completion_ids[:end]) for each in episodes for end in range(each.num_actions)}
+    return len(prefilled), len(decoded)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.2])
+def test_each_distinct_prefix_is_computed_once_and_finished_rows_leave(temperature):
     model = make_model()
-    counts = forwarded_tokens(model)
-    generator = generator_for(model)
-    counts.clear()
-    episodes = sample(generator)
-    prefixes = {episode.prompt_ids[:end] for episode in episodes for end in range(1, len(episode.prompt_ids))}
-    assert sum(counts) == len(prefixes) + sum(episode.num_actions for episode in episodes)
+    generator, counts = counting(model)
+    episodes = sample(generator, temperature=temperature, num_generations=6)
+    assert sum(counts) == sum(distinct_prefixes(episodes))
+    assert sampler_error(model, episodes, temperature) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("budget", [None, 400])
-def test_a_start_that_all_prompts_share_is_computed_once_however_they_are_seated(family, budget):
+def test_a_start_that_all_prompts_share_is_computed_once_however_they_are_admitted(family, budget):
     model = make_model(family, stop_ids=FEW_STOPS)
-    counts = forwarded_tokens(model)
-    generator = generator_for(model, max_cache_tokens=budget)
-    counts.clear()
+    generator, counts = counting(model, max_cache_tokens=budget)
     episodes = sample(generator, ROOTED_PROMPTS)
-    prefixes = {episode.prompt_ids[:end] for episode in episodes for end in range(1, len(episode.prompt_ids))}
-    assert sum(counts) == len(prefixes) + sum(episode.num_actions for episode in episodes)
+    prefilled, decoded = distinct_prefixes(episodes)
+    # Siblings share a row only while they are in the same step.
+    assert decoded <= sum(counts) - prefilled <= (sum(each.num_actions for each in episodes) if budget else decoded)
     assert sampler_error(model, episodes) < 1e-4
 
 
@@ -169,21 +180,16 @@ def test_adapters_reach_the_sampler(family, options):
 
 
 def test_waiting_rows_join_as_others_finish():
-    model = make_model()
-    counts = forwarded_tokens(model)
-    generator = generator_for(model, max_cache_tokens=4 * 40)
-    counts.clear()
-    sample(generator, ["x"], num_generations=30)
+    generator, counts = counting(make_model(), max_cache_tokens=4 * PortableLayout.page_size)
+    sample(generator, list("abcdefghijklmnopqrstuvwxyz"), num_generations=1)
     assert counts[0] == 4
     assert counts == sorted(counts, reverse=True)
 
 
 def test_continued_episodes_keep_their_cache():
     model = make_model("gemma2")
-    counts = forwarded_tokens(model)
-    engine = generator_for(model).sampler.engine
-    counts.clear()
-    texts = dict.fromkeys(range(6), (9, 8, 7))
+    generator, counts = counting(model)
+    engine, texts = generator.sampler.engine, {key: (9, 8, key) for key in range(6)}
     offsets, logprobs = ({key: [] for key in texts} for _ in range(2))
     with closing(engine.start(Sampling(1.0, 0, 1.0, frozenset(), (), str))) as rollout:
         for key in texts:
@@ -266,6 +272,13 @@ def test_stop_strings_span_tokens(family):
         head, found, _ = whole.text.partition(stop)
         assert cut.text == head + found
         assert cut.finish == ("stop" if found else whole.finish)
+
+
+@pytest.mark.parametrize("stop", ["é", " b", "a\n", "語"])
+def test_a_stop_string_is_seen_at_the_token_that_completes_it(stop):
+    tokenizer = make_tokenizer()
+    sampling, ids = Sampling(1.0, 0, 1.0, frozenset(), (stop,), tokenizer.decode), tokenizer.encode("zz" + stop)
+    assert [sampling.finish(ids[:end], 99) for end in range(1, len(ids) + 1)] == [None] * (len(ids) - 1) + ["stop"]
 
 
 def test_sync_weights_reaches_the_engine():

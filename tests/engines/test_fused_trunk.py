@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
-from llmrl.engines.builtin import grids
+from llmrl.engines.builtin import portable
 from llmrl.models.fast.fused_trunk import _FusedTrunk
 from tests.engines.test_engines import ROOTED_PROMPTS, generator_for, sample, sampler_error
 from tests.tiny import make_model
@@ -24,7 +24,7 @@ def jittered(model):
 def fused_and_error(model):
     generator = generator_for(model)
     error = sampler_error(model, sample(generator, ROOTED_PROMPTS))
-    return isinstance(generator.sampler.engine._trunk, _FusedTrunk), error
+    return isinstance(generator.sampler.engine._runner.trunk, _FusedTrunk), error
 
 
 @needs_onednn
@@ -63,9 +63,11 @@ def test_a_changed_transformers_is_noticed(monkeypatch, caplog):
     assert "Not using fused layers" in caplog.text
 
 
-@pytest.mark.parametrize("start_cost", [-(2**40), 2**40], ids=["matrix products", "weighted sums"])
+@pytest.mark.parametrize("cost", [0, 2**12, 2**40], ids=["matrix products", "both", "weighted sums"])
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_both_ways_to_read_the_cache_are_right(monkeypatch, family, start_cost):
-    monkeypatch.setattr(grids, "_START_COST", start_cost)
+def test_both_ways_to_read_the_cache_are_right(monkeypatch, family, cost):
+    monkeypatch.setattr(portable, "_BAND_COST", cost)
+    monkeypatch.setattr(portable, "_REPACKING_READS", 3 if cost else 0)
+    monkeypatch.setattr(portable.PortableLayout, "page_size", 16)
     model = make_model(family)
     assert sampler_error(model, sample(generator_for(model), ROOTED_PROMPTS)) < 1e-4

@@ -1,90 +1,199 @@
-"""Decoding with static shapes, replayed from a tape of operators as a GPU would from a graph."""
+"""The GPU's way to decode: its kernels in Triton's interpreter, and its graphs replayed from a tape of operators."""
 
 import random
+from collections import Counter
 from contextlib import closing
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+from llmrl.engines.builtin import checks, fused, graphs
 from llmrl.engines.builtin import engine as builtin
+from llmrl.engines.builtin.fused import FusedLayout
+from llmrl.engines.builtin.graphs import Graphs
+from llmrl.engines.builtin.pool import Pool
+from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.drawing import draw
 from llmrl.engines.protocol import Request, Sampling
-from tests.engines.test_engines import FEW_STOPS, ROOTED_PROMPTS, generator_for, sample, sampler_error
-from tests.recording import TapeRecorder
+from tests.engines.test_engines import FEW_STOPS, PROMPTS, converse, generator_for, ids_of, sample, sampler_error
+from tests.models.test_fused_attention import CPU, KINDS
+from tests.recording import TapeRecorder, interpreted
 from tests.tiny import PACKED, make_model, relative_error
 
 
-def replaying(monkeypatch, model, record, **options):
-    """A generator that has made its start-up check."""
+@interpreted
+@pytest.mark.parametrize("programs", [1, 24], ids=["whole rows", "split rows"])
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_the_kernel_equals_the_portable_path(monkeypatch, kind, programs):
+    monkeypatch.setattr(fused, "_PROGRAMS", programs)
+    ways = (FusedLayout.of, 16), (PortableLayout, 64)
+    for pair in zip(*(checks.attended(way, Pool({0: kind}, size, torch.float32, CPU)) for way, size in ways)):
+        assert relative_error(*pair) < 1e-5
+
+
+def replaying(monkeypatch, model, record, sizes=(2, 4), **options):
+    """A generator that decodes as on a GPU, and has made its start-up checks."""
+    monkeypatch.setattr(graphs, "_SIZES", sizes)
+    monkeypatch.setattr(fused, "_PROGRAMS", 1)
     with monkeypatch.context() as patch:
         patch.setattr(builtin, "recorder_for", lambda device: record)
+        patch.setattr(builtin, "has_kernels", lambda device: True)
+        patch.setattr(builtin, "kernel_agrees", lambda *_: True)
         generator = generator_for(model, **options)
-        sample(generator, ["x"], max_completion_length=1)
+        generator.sampler.engine._budget.rows = sizes[-1]
+        generator.generate(["x"], max_completion_length=1)
     return generator
 
 
-@pytest.mark.parametrize("family", [family for family in PACKED if "moe" not in family])
-def test_replay_gives_the_portable_samples(monkeypatch, family):
-    model, record = make_model(family, stop_ids=FEW_STOPS, pad_token_id=None), TapeRecorder()
-    generator = replaying(monkeypatch, model, record)
-    record.recordings = record.replays = 0
-    episodes = sample(generator)
-    assert ids_of(episodes) == ids_of(sample(generator_for(model)))
-    assert sampler_error(model, episodes) < 1e-4
-    # A row that finishes takes no new recording. Growing past 32 tokens does, and so does losing the longest prompt.
-    lengths = {episode.num_actions for episode in episodes}
-    assert record.recordings <= 3 < len(lengths)
-    assert record.replays == max(lengths)
+def one_head(family="llama", **overrides):
+    """The interpreter's time goes by the number of key heads."""
+    return make_model(family, num_key_value_heads=1, pad_token_id=None, **overrides)
 
 
-def test_replay_reads_a_shared_root(monkeypatch):
-    model, record = make_model("gemma2", stop_ids=FEW_STOPS), TapeRecorder()
+@interpreted
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_replay_gives_the_portable_samples_and_is_recorded_once(monkeypatch, family):
+    model, record = one_head(family), TapeRecorder()
     generator = replaying(monkeypatch, model, record)
+    options = {"num_generations": 2, "max_completion_length": 7, "temperature": 0.8}
     record.replays = 0
-    assert sampler_error(model, sample(generator, ROOTED_PROMPTS)) < 1e-4
-    assert record.replays > 10
+    episodes = sample(generator, PROMPTS[:3], **options)
+    assert ids_of(episodes) == ids_of(sample(generator_for(model), PROMPTS[:3], **options))
+    assert sampler_error(model, episodes, 0.8) < 1e-4
+    assert {episode.finish for episode in episodes} == {"stop", "length"}
+    assert record.recordings == 2 and record.replays >= 7
 
 
-@pytest.mark.parametrize("budget", [None, 250])
-def test_rows_wait_for_tools_and_join(monkeypatch, budget):
-    model, record = make_model("gemma2"), TapeRecorder()
-    texts, logprobs = converse(replaying(monkeypatch, model, record, max_cache_tokens=budget).sampler.engine)
-    expected_texts, expected = converse(generator_for(model).sampler.engine)
+@interpreted
+def test_graphs_follow_weights_that_move(monkeypatch):
+    model, record = one_head(num_hidden_layers=1), TapeRecorder()
+    generator = replaying(monkeypatch, model, record)
+    # As sharding does for each rollout.
+    model.model.norm.weight.data = 2 * model.model.norm.weight.data
+    assert sampler_error(model, sample(generator, ["x"], max_completion_length=3)) < 1e-4
+    assert record.recordings == 4
+
+
+@pytest.fixture
+def no_attention(monkeypatch):
+    """Leaves the kernels out, and the check that would notice."""
+    monkeypatch.setattr(FusedLayout, "attend", lambda self, layer, query, *_: query)
+    monkeypatch.setattr(builtin, "graphs_agree", lambda *_: True)
+
+
+@pytest.mark.parametrize("family", PACKED)
+def test_a_step_of_any_family_can_be_recorded(monkeypatch, family, no_attention):
+    record = TapeRecorder()
+    replaying(monkeypatch, make_model(family, pad_token_id=None), record, sizes=(2,))
+    assert record.recordings == 1 and record.replays == 1
+
+
+@pytest.mark.parametrize("budget", [None, 130])
+def test_rows_wait_for_tools_and_join_while_a_step_is_in_flight(monkeypatch, budget, no_attention):
+    model = make_model()
+    ahead = replaying(monkeypatch, model, lambda step: step, sizes=(2, 4, 16), max_cache_tokens=budget)
+    texts, logprobs = converse(ahead.sampler.engine)
+    expected_texts, expected = converse(replaying(monkeypatch, model, None, sizes=(16,)).sampler.engine)
     assert texts == expected_texts
     assert relative_error(logprobs, expected) < 1e-5
-    assert record.replays > 5 * record.recordings
 
 
-def test_idle_rows_stay_inside_a_table_of_positions(monkeypatch):
-    model = make_model("gpt2", max_position_embeddings=16, pad_token_id=None)
-    record = TapeRecorder()
-    episodes = sample(replaying(monkeypatch, model, record), ["x", "yz"], max_completion_length=14)
-    assert record.replays > 14
-    assert sampler_error(model, episodes) < 1e-4
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("tolist", "item", "numpy", "__bool__", "__int__", "__float__", "__index__")
+        return function(*args, **(kwargs or {}))
+
+
+def test_counts_of_a_queued_rollout(monkeypatch, no_attention):
+    counts, fills = Counter(), []
+
+    def record(step):
+        counts["recordings"] += 1
+        return lambda: None
+
+    generator = replaying(monkeypatch, make_model(), record, graphs._SIZES[:8], max_cache_tokens=40_000)
+    reserve, launch, draw_length = Pool.reserve, Graphs.launch, random.Random(0)
+    monkeypatch.setattr(Pool, "reserve", lambda *arguments: counts.update(["pools"]) or reserve(*arguments))
+    lengths = {}
+
+    def finish(self, ids, max_tokens):
+        if len(ids) == 1:
+            lengths[id(ids)] = min(draw_length.lognormvariate(5.5, 1), max_tokens)
+        return "stop" if len(ids) >= lengths[id(ids)] else None
+
+    def counting_launch(self, plan, *others):
+        counts.update(steps=1, rows=len(plan.ids))
+        if counts["steps"] % 20 == 0:
+            size = FusedLayout.page_size
+            filled = {}
+            for pages, last in zip(plan.pages, plan.starts):
+                filled |= dict.fromkeys(pages, size) | {pages[-1]: last % size + 1}
+            held = rollout._scheduler.pages
+            fills.append((sum(filled.values()), size * (held.capacity - held.free)))
+        return launch(self, plan, *others)
+
+    monkeypatch.setattr(Sampling, "finish", finish)
+    monkeypatch.setattr(Graphs, "launch", counting_launch)
+    counts.clear()
+    replies, queued = [], []
+    with closing(generator.sampler.engine.start(Sampling(1.0, 0, 1.0, frozenset(), (), str))) as rollout:
+        for key in range(32 * 8):
+            rollout.submit(Request(key, (5,) * 30 + (key // 8 + 6,) * 160, 1024, key, 1214))
+        with HostReads() as reads:
+            while rollout.busy:
+                for reply in rollout.step():
+                    replies.append(reply)
+                    rollout.release(reply.key)
+                queued.append(len(rollout._scheduler._waiting))
+
+    assert len(replies) == 256 and max(len(reply.ids) for reply in replies) == 1024 and max(queued) > 0
+    assert counts["pools"] == 1 and counts["recordings"] == 0
+    assert reads.count == counts["steps"]
+    # A reply that stops is in one more step, which was launched before its last token was read.
+    assert counts["rows"] <= sum(len(reply.ids) + 1 for reply in replies)
+    assert sum(filled for filled, _ in fills) >= 0.85 * sum(held for _, held in fills)
 
 
 def stale(step):
-    output = step()
-    return lambda: output
+    step()
+    return lambda: None
 
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
 
 
+@interpreted
 @pytest.mark.parametrize(
-    ("family", "settings", "record", "reason"),
-    [
-        ("llama", {}, stale, "differ"),
-        ("qwen3_moe", {}, TapeRecorder(), "experts"),
-        ("gpt2", {}, TapeRecorder(), "copied from the host"),  # it looks for padding among the ids
-        ("llama", DYNAMIC_ROPE, TapeRecorder(), "wait for the device"),
-    ],
+    ("settings", "record", "reason"), [({}, stale, "differ"), (DYNAMIC_ROPE, TapeRecorder(), "wait for the device")]
 )
-def test_the_portable_path_takes_over(monkeypatch, caplog, family, settings, record, reason):
-    model = make_model(family, **settings)
-    assert sample(replaying(monkeypatch, model, record)) == sample(generator_for(model))
+def test_plain_steps_take_over_from_graphs(monkeypatch, caplog, settings, record, reason):
+    model = one_head(num_hidden_layers=1, stop_ids=FEW_STOPS, **settings)
+    assert sampler_error(model, sample(replaying(monkeypatch, model, record), ["x"], max_completion_length=3)) < 1e-4
     assert caplog.text.count("Not using CUDA graphs") == 1
     assert reason in caplog.text
+
+
+@interpreted
+def test_graphs_that_read_the_wrong_keys_fail_their_check(monkeypatch, caplog):
+    columns_of = graphs.columns_of
+
+    def first_key_only(*arguments):
+        columns, pages = columns_of(*arguments)
+        return columns._replace(stops=columns.stops * 0 + 1), pages
+
+    monkeypatch.setattr(graphs, "columns_of", first_key_only)
+    replaying(monkeypatch, one_head(num_hidden_layers=1), lambda step: step, sizes=(4,))
+    assert "Not using CUDA graphs" in caplog.text and "differ" in caplog.text
+
+
+def test_the_portable_path_takes_over_from_a_wrong_kernel(monkeypatch, caplog, no_attention):
+    monkeypatch.setattr(builtin, "has_kernels", lambda device: True)
+    model = make_model()
+    assert sampler_error(model, sample(generator_for(model))) < 1e-4
+    assert "Not using the fused kernel for sampling" in caplog.text
 
 
 def test_rounding_in_a_parallel_sum_draws_no_token_that_was_ruled_out(monkeypatch):
