@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +21,7 @@ from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.fast.lora import drop_idle_loras, use_lean_loras
 from llmrl.models.fast.mlp import use_lean_mlps
 from llmrl.models.fast.norms import use_lean_norms
+from llmrl.models.hardware import upload
 from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
 from llmrl.models.internals import layer_class_names
 from llmrl.models.precision import fp32_names
@@ -45,6 +47,12 @@ def rebuild(model: Any, weight_for: Callable[[str, nn.Parameter], nn.Parameter])
     memo.update({id(layer.quant_state): layer.quant_state for layer in quantized_layers(model)})
     memo.update({id(weight): weight_for(name, weight) for name, weight in model.named_parameters()})
     return copy.deepcopy(model, memo).eval()
+
+
+def _distinct_actions(batch: Batch) -> tuple[Tensor, Tensor]:
+    """One of each set of actions that are the same token after the same text, and each action's place among those."""
+    _, distinct, places = np.unique(batch.source.numpy() << 32 | batch.actions.numpy(), True, True)
+    return torch.from_numpy(distinct), torch.from_numpy(places)
 
 
 class Network(nn.Module):
@@ -146,8 +154,8 @@ class Network(nn.Module):
     def hidden(self, batch: Batch) -> Tensor:
         """[actions, width]"""
         layout = self.layout_class(batch.tree, self.device) if batch.tree else None
-        hidden = hidden_states(self.model, batch.input_ids.to(self.device), layout)
-        return hidden.index_select(0, batch.source.to(self.device))
+        hidden = hidden_states(self.model, upload(batch.input_ids, self.device), layout)
+        return hidden.index_select(0, upload(batch.source, self.device))
 
     def forward(
         self, batch: Batch, *, temperature: float = 1.0, with_entropy: bool = False, value_head_only: bool = False
@@ -157,15 +165,17 @@ class Network(nn.Module):
             hidden = self.hidden(batch)
             logprobs = entropies = None
             if self.predicts_tokens and not value_head_only:
-                logprobs, entropies = token_logprobs(
+                distinct, places = (upload(each, self.device) for each in _distinct_actions(batch))
+                scores = token_logprobs(
                     self._logit_blocks,
-                    hidden,
-                    batch.actions.to(self.device),
+                    hidden.index_select(0, distinct),
+                    upload(batch.actions, self.device)[distinct],
                     vocabulary=self.config.vocab_size,
                     temperature=temperature,
                     with_entropy=with_entropy,
                     copies=self.traits.logit_copies,
                 )
+                logprobs, entropies = (each.index_select(0, places) for each in scores)
         return Outputs(logprobs, entropies, self.value_head(hidden) if self.value_head else None)
 
 
