@@ -21,8 +21,10 @@ type Drawn = tuple[list[int], list[float]]  # tokens and their log-probabilities
 class Draft:
     """A reply being written. What it draws depends on its seed and position, never on its neighbours."""
 
+    __slots__ = ("finish", "ids", "logprobs", "max_tokens", "request", "stream")
+
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.max_tokens = request, request.max_tokens
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.finish: Finish | None = None
@@ -93,12 +95,13 @@ def accept(drafts: Sequence[Draft], drawn: Drawn, sampling: Sampling) -> list[Re
     """Adds a token to each draft that is still open, and returns those that it finished."""
     if not math.isfinite(sum(drawn[1])):
         raise RunError("The model's logits are not finite. If training diverged, lower learning_rate.")
-    replies, finish = [], sampling.finish
+    replies, may_stop = [], sampling.may_stop
     for draft, token, logprob in zip(drafts, *drawn):
         if draft.finish is None:
             draft.ids.append(token)
             draft.logprobs.append(logprob)
-            if reason := finish(draft.ids, draft.request.max_tokens):
+            may_end = may_stop(token) or len(draft.ids) >= draft.max_tokens
+            if may_end and (reason := sampling.finish(draft.ids, draft.max_tokens)):
                 draft.finish = reason
                 replies.append(Reply(draft.request.key, tuple(draft.ids), tuple(draft.logprobs), reason))
     return replies
@@ -109,7 +112,7 @@ def extend(
 ) -> list[Reply]:
     """Draws a token for each draft, from its own row of logits or the one in `rows`, and waits for them."""
     uniforms = torch.tensor(next_uniforms(drafts), device=logits.device)
-    shared = None if rows is None or len(rows) == len(logits) else torch.tensor(rows, device=logits.device)
+    shared = None if rows is None else torch.tensor(rows, device=logits.device)
     tokens, logprobs = draw(logits, uniforms, sampling, rows=shared)
     # One read from the device for both. fp32 holds any token's id exactly.
     ids, chosen = torch.stack([tokens.float(), logprobs]).tolist()

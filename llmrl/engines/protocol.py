@@ -1,7 +1,8 @@
 """What the generator asks of an engine: token ids in, token ids and log-probabilities out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Protocol
 
 from llmrl.types import Finish, Tokens
@@ -15,27 +16,29 @@ class Sampling:
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
-    _may_stop: dict[int, bool] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def finish(self, ids: Sequence[int], max_tokens: int) -> Finish | None:
         """Why a reply ends with these tokens, if it does. A stop exactly at the limit is a stop."""
         if ids[-1] in self.stop_ids:
             return "stop"
-        if self.stop_strings and self._may_complete_a_stop_string(ids[-1]):
+        if self.stop_strings:
             # A token holds at least one byte, so a string that was just completed lies within these.
             tail = self.decode(ids[-1 - max(len(stop.encode()) for stop in self.stop_strings) :])
             if any(stop in tail for stop in self.stop_strings):
                 return "stop"
         return "length" if len(ids) >= max_tokens else None
 
-    def _may_complete_a_stop_string(self, token: int) -> bool:
-        """Most tokens cannot, which saves decoding every reply's end at every step."""
-        if token not in self._may_stop:
+    @cached_property
+    def may_stop(self) -> Callable[[int], bool]:
+        """False for a token that can stop no reply. Most cannot, which saves decoding each reply at each step."""
+
+        def may_stop(token: int) -> bool:
             # A second copy shows the space that a tokenizer drops from the start of a text.
             text = self.decode([token, token])
             is_partial = not text or "\N{REPLACEMENT CHARACTER}" in text
-            self._may_stop[token] = is_partial or any(stop[-1:] in text for stop in self.stop_strings)
-        return self._may_stop[token]
+            return token in self.stop_ids or is_partial or any(stop[-1:] in text for stop in self.stop_strings)
+
+        return cache(may_stop) if self.stop_strings else self.stop_ids.__contains__
 
 
 @dataclass(frozen=True)

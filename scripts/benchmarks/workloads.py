@@ -131,7 +131,7 @@ def end_at_random_lengths(median):
             lengths[id(ids)] = draw.lognormvariate(math.log(median), 1) if max_tokens > median else max_tokens
         return "stop" if len(ids) >= min(lengths[id(ids)], max_tokens) else None
 
-    sampling.finish = finish
+    sampling.finish, sampling.may_stop = finish, lambda self, token: True
 
 
 def varied_reward(completion_ids, **kwargs):

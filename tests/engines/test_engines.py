@@ -279,6 +279,7 @@ def test_a_stop_string_is_seen_at_the_token_that_completes_it(stop):
     tokenizer = make_tokenizer()
     sampling, ids = Sampling(1.0, 0, 1.0, frozenset(), (stop,), tokenizer.decode), tokenizer.encode("zz" + stop)
     assert [sampling.finish(ids[:end], 99) for end in range(1, len(ids) + 1)] == [None] * (len(ids) - 1) + ["stop"]
+    assert sampling.may_stop(ids[-1]) and not sampling.may_stop(ids[0])
 
 
 def test_sync_weights_reaches_the_engine():

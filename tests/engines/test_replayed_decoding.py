@@ -136,6 +136,7 @@ def test_counts_of_a_queued_rollout(monkeypatch, no_attention):
         return launch(self, plan, *others)
 
     monkeypatch.setattr(Sampling, "finish", finish)
+    monkeypatch.setattr(Sampling, "may_stop", lambda self, token: True)
     monkeypatch.setattr(Graphs, "launch", counting_launch)
     counts.clear()
     replies, queued = [], []

@@ -56,10 +56,12 @@ def converse(prompts, budget, rows, pass_tokens, *, ahead):
         for plan in scheduler.prefills(pass_tokens):
             assert len(plan.ids) <= pass_tokens
             cache.run(plan)
-        plan, drafts, their_rows = scheduler.step(merges=not ahead)
+        plan, drafts, their_rows = scheduler.step(ahead=ahead)
         assert len(drafts) <= rows and scheduler.pages.touched <= capacity
         read = cache.run(plan, drawn)
-        drawn = [next_token(read[row], draft.request.key) for draft, row in zip(drafts, their_rows)]
+        drawn = [
+            next_token(read[row], draft.request.key) for draft, row in zip(drafts, their_rows or range(len(drafts)))
+        ]
         landed = (drafts, drawn) if drafts else None
         if ahead:
             landed, in_flight = in_flight, landed

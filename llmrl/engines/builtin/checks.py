@@ -42,7 +42,7 @@ def attended(layout: Callable[[Pool, Plan], Layout], pool: Pool) -> list[Tensor]
         )
         return layout(pool, plan).attend(0, query, key, value, scoring)
 
-    return [*map(attend, scheduler.prefills(2**16)), attend(scheduler.step(merges=False)[0])]
+    return [*map(attend, scheduler.prefills(2**16)), attend(scheduler.step(ahead=True)[0])]
 
 
 def graphs_agree(runner: Runner, sampling: Sampling) -> bool:

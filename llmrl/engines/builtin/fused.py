@@ -38,7 +38,7 @@ def columns_of(pool: Pool, plan: Plan, tile_tokens: int) -> tuple[Columns[np.nda
     if len(firsts) > len(plan.counts):
         within_run = table.positions - np.repeat(plan.starts, plan.counts)
         firsts = firsts[within_run % tile_tokens == 0]
-    counts = np.diff(firsts, append=len(plan.ids))
+    counts = np.append(firsts[1:], len(plan.ids)) - firsts
     tables = pages.data_ptr() + pages.itemsize * table.offsets[firsts]
     stops = table.positions[firsts] + counts
     return Columns(table.positions, table.sources, table.slots, firsts, counts, stops, tables), pages

@@ -106,7 +106,7 @@ class BuiltinRollout:
             pool.prepare(scheduler.pages.touched, plan.copies)
             runner.hidden(plan)
 
-        plan, drafts, rows = scheduler.step(merges=runner.graphs is None)
+        plan, drafts, rows = scheduler.step(ahead=runner.graphs is not None)
         pool.prepare(scheduler.pages.touched, plan.copies)
         if runner.graphs is None:
             return extend(drafts, runner.network.logits(runner.hidden(plan)), self._sampling, rows) if drafts else []

@@ -28,13 +28,17 @@ class _Episode:
         self.cached = 0  # tokens in its pages
         self.room = 0  # tokens that it can hold without taking a page
         self.prefix: Tokens = ()  # what it was admitted with, which later episodes may share
-        self.row = 0  # in its latest step
         self.begin_turn(request)
 
     def begin_turn(self, request: Request) -> None:
         self.draft, self.start = Draft(request), len(request.ids)
         self.end = self.start + request.max_tokens - 1  # a turn's last token is drawn, but not read
         self.cached = min(self.cached, self.start - 1)
+        self.row: int | None = None  # in the last step, if it was in that
+
+    @property
+    def last_token(self) -> int:
+        return (self.draft.ids or self.draft.request.ids)[-1]
 
     @property
     def context(self) -> Tokens:
@@ -188,7 +192,7 @@ class Scheduler:
                 return
             del self._waiting[0]
             self._cached.insert(place, episode)
-            self._running[episode], self._next = None, None
+            self._running[episode] = self._next = episode.row = None
             yield episode
             promised += self._pages_needed(episode, _HEADROOM)
 
@@ -238,29 +242,31 @@ class Scheduler:
             episode.pages.append(pages.take())
         episode.room = len(episode.pages) * pages.size
 
-    def step(self, *, merges: bool) -> tuple[Plan, list[Draft], list[int]]:
-        """A token for each running episode; their drafts; and each draft's row.
+    def step(self, *, ahead: bool) -> tuple[Plan, list[Draft], list[int] | None]:
+        """A token for each running episode; their drafts; and each draft's row, where some share one.
 
-        With `merges`, episodes that are the same so far share one row, and their pages.
+        `ahead` says that the last step's tokens are still being drawn. Otherwise they are known, and episodes that
+        are the same so far share one row, and their pages.
         """
         plan, running = Plan(), [episode for episode in self._running if episode.cached < episode.end]
-        ids, pages, starts = plan.ids, plan.pages, plan.starts
-        leaders: dict[tuple[int, ...], _Episode] = {}
-        for episode in running:
-            position, drawn = episode.cached, episode.draft.ids
-            if position == episode.start + len(drawn):
-                token = ~episode.row
-            else:
-                token = drawn[-1] if drawn else episode.draft.request.ids[-1]
-            if merges and (leader := leaders.setdefault((token, position, *episode.pages[-1:]), episode)) != episode:
-                self._borrow(episode, leader.pages, position + 1)
-                episode.row = leader.row
-                continue
-            if position >= episode.room:
-                self._take_pages(plan, episode, position + 1)
-            episode.cached, episode.row = position + 1, len(ids)
-            ids.append(token)
-            pages.append(episode.pages)
-            starts.append(position)
-        plan.counts = [1] * len(ids)
-        return plan, [episode.draft for episode in running], [episode.row for episode in running]
+        leaders, rows = running, None
+        if ahead:
+            plan.ids = [episode.last_token if episode.row is None else ~episode.row for episode in running]
+        else:
+            firsts: dict[tuple[int, ...], _Episode] = {}
+            theirs = [firsts.setdefault((each.last_token, each.cached, *each.pages[-1:]), each) for each in running]
+            leaders = list(firsts.values())
+            plan.ids = [episode.last_token for episode in leaders]
+        plan.pages, plan.starts = [episode.pages for episode in leaders], [episode.cached for episode in leaders]
+        plan.counts = [1] * len(leaders)
+        for row, episode in enumerate(leaders):
+            episode.row = row
+            episode.cached += 1
+            if episode.cached > episode.room:
+                self._take_pages(plan, episode, episode.cached)
+        if len(leaders) < len(running):
+            rows = [leader.row or 0 for leader in theirs]
+            for episode, leader in zip(running, theirs):
+                if episode is not leader:
+                    self._borrow(episode, leader.pages, leader.cached)
+        return plan, [episode.draft for episode in running], rows
