@@ -51,6 +51,11 @@ class Reward:
         own = {name: required for name, required in named.items() if name not in (*PROVIDED, *self.pointers)}
         return own | dict(self.pointers.values())
 
+    @property
+    def reads_gold_answers(self) -> bool:
+        """False where its columns, such as tests, are nothing that a reply should say."""
+        return getattr(_unwrapped(self.function), "reads_gold_answers", True)
+
     @cached_property
     def _declared(self) -> tuple[dict[str, bool], bool]:
         return declared_arguments(self.function)
@@ -94,9 +99,14 @@ def _pointers(spec: Any, function: Any) -> dict[str, tuple[str, bool]]:
     return pointers
 
 
-def _name(function: Any) -> str:
+def _unwrapped(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
+    return function
+
+
+def _name(function: Any) -> str:
+    function = _unwrapped(function)
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -122,7 +132,13 @@ def _function(spec: Any) -> Callable[..., Any]:
     if not callable(spec):
         raise UsageError(f"A reward must be a function, a name or a reward model, not {spec!r}.")
     _check_options(spec, options)
+    if check := getattr(_unwrapped(spec), "check_options", None):
+        check(**getattr(spec, "keywords", {}) | options)
     if isinstance(spec, type):
+        if missing := [
+            name for name, required in declared_arguments(spec)[0].items() if required and name not in options
+        ]:
+            raise UsageError(f"The reward {spec.__name__} needs {', '.join(missing)}: {{name: ..., args: {{...}}}}.")
         with exit_as_error(f"The reward {spec.__name__}"):
             return spec(**options)
     return partial(spec, **options) if options else spec

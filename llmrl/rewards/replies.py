@@ -28,10 +28,14 @@ def whole_replies(texts: Sequence[str], rendered_prompts: Sequence[str] | None) 
     ]
 
 
-def conclusions(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
+def after_reasoning(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
     """What each reply says after its reasoning: nothing, if the reasoning never ends."""
     endings = (reply.rpartition(THINK_CLOSE)[2] for reply in whole_replies(texts, rendered_prompts))
-    return ["" if THINK_OPEN in ending else ending.strip() for ending in endings]
+    return ["" if THINK_OPEN in ending else ending for ending in endings]
+
+
+def conclusions(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
+    return [ending.strip() for ending in after_reasoning(texts, rendered_prompts)]
 
 
 def boxes(text: str, *, cut: bool = False) -> list[Mention]:

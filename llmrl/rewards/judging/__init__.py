@@ -1,0 +1,1 @@
+"""`Judge`: a model that scores replies against a rubric."""
