@@ -36,7 +36,7 @@ class Trial:
 
 def gold_column(reward: Reward, task: Task) -> str | None:
     """The one column that the reward reads, if that holds something that a reply could say."""
-    named = [column for column in reward.columns if column in task.columns]
+    named = [column for column in reward.columns if column in task.columns and reward.reads_gold_answers]
     return named[0] if len(named) == 1 and isinstance(task.columns[named[0]], str | int | float) else None
 
 
