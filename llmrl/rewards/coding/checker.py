@@ -5,7 +5,6 @@ read, so it never holds the tests or the token.
 """
 
 import ctypes
-import importlib.util
 import json
 import os
 import signal
@@ -66,6 +65,14 @@ def _tests_namespace(job: dict[str, Any], bridge: Bridge) -> dict[str, Any]:
     return namespace
 
 
+def _can_import(name: str) -> bool:
+    try:
+        __import__(name)
+    except ImportError:
+        return False
+    return True
+
+
 def _passes(source: str, namespace: dict[str, Any]) -> bool:
     try:
         exec(compile(source, "tests.py", "exec"), namespace)
@@ -84,7 +91,7 @@ def _check() -> NoReturn:
     child, bridge = _start_reply_process()
     job, report = json.load(sys.stdin), os.dup(1)
     _silence(0, 1)
-    missing = [name for name in job["imports"] if importlib.util.find_spec(name) is None]
+    missing = [name for name in job["imports"] if not _can_import(name)]
     passed = 0
 
     def finish(alarm: int = 0, frame: Any = None) -> NoReturn:

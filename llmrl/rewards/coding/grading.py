@@ -1,8 +1,10 @@
 """Runs one program against one suite, through a runner."""
 
 import json
+import marshal
 import math
 import secrets
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,7 +36,10 @@ def _checker_source() -> str:
     """One file, which another runner's older Python can run too."""
     bridge, checker = (Path(__file__).with_name(name).read_text() for name in ("bridge.py", "checker.py"))
     own = "".join(line for line in checker.splitlines(keepends=True) if not line.startswith("from llmrl."))
-    return f"from __future__ import annotations\n{bridge}{own}"
+    source = f"from __future__ import annotations\n{bridge}{own}"
+    # Compiling it in each sandbox would take a tenth of a short test's time.
+    compiled = marshal.dumps(compile(source, "checker.py", "exec"))
+    return f"import marshal, sys\nexec(marshal.loads({compiled!r}) if sys.version == {sys.version!r} else {source!r})"
 
 
 def _same_word(printed: str, expected: str) -> bool:

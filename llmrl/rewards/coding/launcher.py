@@ -3,10 +3,10 @@
 The sandbox ends when this process does, and it ends when the trainer does. The program cannot undo either.
 """
 
+import builtins
 import ctypes
 import os
 import resource
-import site
 import sys
 
 _PR_SET_DUMPABLE = 4
@@ -29,7 +29,7 @@ def _launch() -> None:
         (resource.RLIMIT_CORE, 0),
     ]:
         resource.setrlimit(kind, (limit, limit))
-    site.setquit()  # Programs call exit().
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # Programs expect these of `site`, which is slow to import.
     sys.argv[:] = [path]
     sys.path += packages
     main = sys.modules["__main__"] = type(sys)("__main__")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _MEMORY_MB = 1024
 _MAX_DEFAULT_CONCURRENCY = 32
+
+type _Job = tuple[str | None, Suite]  # the reply's program, if it has one
 
 
 def _runner(given: Runner | str | None, memory_mb: int, packages: str | Path | Sequence[str | Path]) -> Runner:
@@ -58,6 +60,16 @@ def _read(cell: Any, entry_point: Any, prompt: Any) -> tuple[Suite, Starter] | N
         return _warn_once(str(error))
     is_used = isinstance(suite, Program) and not {starter.function, "Solution"}.isdisjoint(suite.names)
     return suite, starter if is_used else Starter()
+
+
+def _jobs(replies: Iterable[str], rows: Iterable[tuple[Any, ...]]) -> Iterator[_Job | None]:
+    """None where the tests cannot be used."""
+    previous, task = None, None
+    for reply, row in zip(replies, map(plain, rows)):
+        # A group's replies come together, and their tests can be megabytes.
+        if row != previous:
+            previous, task = row, _read(*row)
+        yield task and (program_in(reply, task[1], getattr(task[0], "names", ())), task[0])
 
 
 def _outcome(run: Future[Outcome]) -> Outcome | None:
@@ -99,17 +111,14 @@ def code_reward(
     if any(isinstance(column, str) or len(column) != len(texts) for column in (texts, *rows)):
         raise UsageError("code_reward takes lists: texts, and for each text its tests, entry_point and prompt.")
 
-    jobs: list[tuple[str | None, Suite] | None] = []
-    previous, task = None, None
-    for reply, *row in zip(after_reasoning(texts, rendered_prompts), *rows):
-        # A group's replies come together, and their tests can be megabytes.
-        if (row := plain(row)) != previous:
-            previous, task = row, _read(*row)
-        jobs.append(task and (program_in(reply, task[1], getattr(task[0], "names", ())), task[0]))
-
+    jobs: list[_Job | None] = []
+    runs: dict[_Job, Future[Outcome]] = {}
     pool = ThreadPoolExecutor(workers, "llmrl-code")
     try:
-        runs = {job: pool.submit(grader.grade, job[0], job[1]) for job in dict.fromkeys(jobs) if job and job[0]}
+        for job in _jobs(after_reasoning(texts, rendered_prompts), zip(*rows)):
+            jobs.append(job)
+            if job and job[0] and job not in runs:
+                runs[job] = pool.submit(grader.grade, job[0], job[1])
         outcomes = [job and (_outcome(runs[job]) if job[0] else Outcome(0.0)) for job in jobs]
     finally:
         grader.cancelled.set()
