@@ -135,9 +135,8 @@ def _function(spec: Any) -> Callable[..., Any]:
     if check := getattr(_unwrapped(spec), "check_options", None):
         check(**getattr(spec, "keywords", {}) | options)
     if isinstance(spec, type):
-        if missing := [
-            name for name, required in declared_arguments(spec)[0].items() if required and name not in options
-        ]:
+        named, _ = declared_arguments(spec)
+        if missing := [name for name, required in named.items() if required and name not in options]:
             raise UsageError(f"The reward {spec.__name__} needs {', '.join(missing)}: {{name: ..., args: {{...}}}}.")
         with exit_as_error(f"The reward {spec.__name__}"):
             return spec(**options)

@@ -18,7 +18,7 @@ REPLIES = {
     "reference functions, fenced": (lambda row: f"So:\n```python\n{row['prompt']}{row['canonical_solution']}```", 1),
     "empty bodies": (lambda row: "    pass\n", 0),
     "bodies that exit": (lambda row: "    import os\n    os._exit(0)\n", 0),
-    "objects that equal everything": (lambda row: "    from unittest.mock import ANY\n    return ANY\n", 0),
+    "objects that equal everything": (lambda row: "    return type('Any', (), {'__eq__': lambda *_: True})()", 0),
 }
 
 

@@ -58,7 +58,7 @@ def doors(folder):
 CHECKS = {
     "addition_grpo": accuracy(0.1, 0.7),
     "addition_ppo": accuracy(0.1, 0.6),
-    "one_liners_grpo": accuracy(0.6, 0.7),
+    "one_liners_grpo": accuracy(0.65, 0.72),
     "sentiment_ppo": sentiment,
     "doors_grpo": doors,
     "doors_ppo": doors,
