@@ -55,16 +55,13 @@ def _invert(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
     return entries, 1 - (cumulative.gather(1, entries) - thresholds) / weights.gather(1, entries)
 
 
-@compiled_on_gpu(batched=2)
-def _draw_from(
-    logits: Tensor, uniforms: Tensor, temperature: Tensor | float, rows: Tensor | None
-) -> tuple[Tensor, Tensor]:
+@compiled_on_gpu(batched=3)
+def _draw_from(logits: Tensor, uniforms: Tensor, rows: Tensor, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
     probabilities = tempered(logits, temperature).softmax(-1)
     if padding := -logits.shape[-1] % _BLOCK:
         probabilities = torch.nn.functional.pad(probabilities, (0, padding))
     # A running sum is slow, so it finds a block first, and then a token in that block.
     blocks = probabilities.unflatten(-1, (-1, _BLOCK))
-    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     block, fractions = _invert(blocks.sum(-1)[rows], 1 - uniforms[:, None])
     chosen = blocks[rows, block.squeeze(1)]
     place, _ = _invert(chosen, fractions)
@@ -78,13 +75,14 @@ def draw(
 
     `temperatures`, [rows, 1], stands in for the sampling's own. Greedy tokens are scored at temperature 1.
     """
+    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     if sampling.temperature == 0:
         chosen, tokens = logits.float().log_softmax(-1).max(-1)
-        return (tokens, chosen) if rows is None else (tokens[rows], chosen[rows])
+        return tokens[rows], chosen[rows]
     temperature = sampling.temperature if temperatures is None else temperatures
     if sampling.top_k or sampling.top_p < 1:
         logits, temperature = _keep_likeliest(tempered(logits, temperature), sampling.top_k, sampling.top_p), 1.0
-    return _draw_from(logits, uniforms, temperature, rows)
+    return _draw_from(logits, uniforms, rows, temperature)
 
 
 def next_uniforms(drafts: Sequence[Draft]) -> list[float]:

@@ -35,6 +35,11 @@ def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Whether Triton's and torch.compile's kernels are worth trying."""
+    return device.type == "cuda"
+
+
 def available_memory(device: torch.device) -> int:
     """Free bytes on CUDA. Elsewhere it is this rank's share of all memory, so that runs repeat exactly."""
     if device.type != "cuda":

@@ -13,10 +13,9 @@ from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.builtin.rollout import Budget, BuiltinRollout, Runner
 from llmrl.engines.in_process import InProcessEngine
 from llmrl.engines.protocol import Sampling
-from llmrl.models.attention.fused import has_kernels
 from llmrl.models.fallback import passes_check
 from llmrl.models.fast.fused_trunk import choose_trunk
-from llmrl.models.hardware import total_memory
+from llmrl.models.hardware import has_kernels, total_memory
 from llmrl.models.network import Network
 
 _PROBE = Sampling(1.0, 0, 1.0, frozenset(), (), str)

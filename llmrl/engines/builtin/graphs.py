@@ -44,7 +44,7 @@ class _CudaRecorder:
                 if self._latest is None:
                     _refuse_host_syncs(step)
                 # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
-                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
                 try:
                     step()
                 finally:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from llmrl.models.attention.fused import FusedTreeLayout, Tiling, has_kernels
+from llmrl.models.attention.fused import FusedTreeLayout, Tiling
 from llmrl.models.attention.interface import Layout
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.fallback import passes_check
+from llmrl.models.hardware import has_kernels
 from llmrl.models.probe import AttentionKind, agree
 from llmrl.types import Tree
 

@@ -12,14 +12,9 @@ from llmrl.types import Tree
 lazy from llmrl.models.attention import kernels
 
 OPTIONS = {"enable_fp_fusion": True}  # for every launch, since Triton's default is changing
-_KERNEL_DEVICES = ("cuda",)
 # By the bytes of a padded head: tokens in a block, and blocks loaded ahead. scripts/compile_kernels.py checks that
 # these fit the 99 KB of shared memory that the smallest cards give a program.
 _TILINGS = {128: (64, 3), 256: (64, 2), 512: (32, 2), 1024: (16, 2)}
-
-
-def has_kernels(device: torch.device) -> bool:
-    return device.type in _KERNEL_DEVICES
 
 
 def power_of_two(least: int) -> int:
@@ -71,11 +66,11 @@ class _Blocks(NamedTuple):
         keys = torch.arange(0, len(ends), block, device=device)
         meet = (keys <= keys[:, None]) & (keys[:, None] < ends.view(-1, block).amax(1))
         meet &= scoring.in_window(lowest[:, None], highest)
-        lists = (
+        keys_met, queries_met = (
             torch.cat([grid.sum(1, keepdim=True), grid.byte().argsort(dim=1, descending=True, stable=True)], 1)
             for grid in (meet, meet.T)
         )
-        return cls(*(each.int().contiguous() for each in lists), ends, positions)
+        return cls(keys_met.int().contiguous(), queries_met.int().contiguous(), ends, positions)
 
 
 class FusedTreeLayout:

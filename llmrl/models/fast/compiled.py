@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from llmrl.models.fallback import passes_check
+from llmrl.models.hardware import has_kernels
 from llmrl.models.internals import of_any_length
 
 # torch would compile sizes 0 and 1 apart.
@@ -23,7 +24,7 @@ def _can_compile(device: torch.device) -> bool:
 
 
 def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
-    """For a function whose first `batched` arguments are tensors of any one number of rows."""
+    """For a function whose first `batched` arguments are tensors with any number of rows."""
 
     def decorate(function: F) -> F:
         compiled = cache(lambda: torch.compile(function))
@@ -31,7 +32,7 @@ def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
         @wraps(function)
         def call(*arguments: Any) -> Any:
             first = arguments[0]
-            if not first.is_cuda or len(first) < _MIN_ROWS or not _can_compile(first.device):
+            if not has_kernels(first.device) or len(first) < _MIN_ROWS or not _can_compile(first.device):
                 return function(*arguments)
             for tensor in arguments[:batched]:
                 of_any_length(tensor, 0)
