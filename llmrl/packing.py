@@ -48,6 +48,7 @@ class Packer:
 
     shape: Literal["tree", "rows", "single"]
     max_tokens: int
+    branch_tokens: int = 0  # counted for each further branch of a tree
 
     def split(self, episodes: Sequence[Episode], multiple: int = 1) -> list[list[int]]:
         return self.split_sequences([_inputs(episode) for episode in episodes], multiple)
@@ -61,6 +62,7 @@ class Packer:
             order = sorted(range(len(sequences)), key=sequences.__getitem__)
             ordered = [(), *(sequences[index] for index in order)]
             added = [len(second) - shared_length(first, second) for first, second in pairwise(ordered)]
+            added = [count and count + self.branch_tokens for count in added]
         else:
             order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
 

@@ -74,7 +74,7 @@ class Passes:
             logger.warning(message, failed.tokens, where, smaller)
 
     def _micro_batches(self, episodes: Sequence[Episode], budget: int) -> Iterator[MicroBatch]:
-        packer = Packer(self._policy.batch_shape, budget)
+        packer = Packer(self._policy.batch_shape, budget, self._policy.branch_tokens)
         for temperature in dict.fromkeys(episode.temperature for episode in episodes):
             alike = [index for index, episode in enumerate(episodes) if episode.temperature == temperature]
             for part in self._ranks.share(packer.split([episodes[index] for index in alike], self._ranks.size)):

@@ -27,6 +27,7 @@ from llmrl.models.internals import layer_class_names
 from llmrl.models.precision import fp32_names
 from llmrl.models.probe import Traits, adopt
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
+from llmrl.models.recurrent.segments import CALL_TOKENS, Recurrence, segments_of
 from llmrl.models.trunk import hidden_states, output_head
 from llmrl.types import Batch, Tree
 
@@ -123,6 +124,11 @@ class Network(nn.Module):
             return "tree"
         return "single" if self.traits.length_sensitive else "rows"
 
+    @property
+    def branch_tokens(self) -> int:
+        """What a branch of a tree costs beside its tokens. In a recurrent layer, each has a state of its own."""
+        return CALL_TOKENS if self.traits.states else 0
+
     def add_value_head(self, start: Tensor | None = None) -> None:
         """At first it gives `hidden @ start`, or 0."""
         if start is None:
@@ -154,7 +160,9 @@ class Network(nn.Module):
     def hidden(self, batch: Batch) -> Tensor:
         """[actions, width]"""
         layout = self.layout_class(batch.tree, self.device) if batch.tree else None
-        hidden = hidden_states(self.model, upload(batch.input_ids, self.device), layout)
+        states = self.traits.states
+        recurrence = Recurrence(segments_of(batch.tree), states, self.device) if batch.tree and states else None
+        hidden = hidden_states(self.model, upload(batch.input_ids, self.device), layout, recurrence)
         return hidden.index_select(0, upload(batch.source, self.device))
 
     def forward(

@@ -1,7 +1,7 @@
 """Finds out, by trying, whether a model can take the packed path and what it does to its logits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +11,13 @@ from llmrl.errors import UsageError
 from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.internals import attention_implementation
+from llmrl.models.recurrent.mixers import Mixer, State, find_mixers
+from llmrl.models.recurrent.segments import START, Recurrence, Segment
 from llmrl.models.trunk import has_experts, hidden_states, language_model, output_head
 from llmrl.types import Tree
+
+_ATTENDING = {"full_attention", "sliding_attention", "hybrid"}
+_NOT_ATTENDING = {"linear_attention", "conv", "mlp", "moe"}
 
 
 class CacheShape(NamedTuple):
@@ -24,7 +29,12 @@ class CacheShape(NamedTuple):
 class AttentionKind(NamedTuple):
     shape: CacheShape
     group: int  # queries for each key head
-    scoring: Scoring
+    scoring: Scoring  # without sinks, which are weights
+    has_sinks: bool = False
+
+    def trial_scoring(self, device: torch.device) -> Scoring:
+        sinks = torch.linspace(-1, 3, self.shape.heads * self.group, device=device).view(-1, self.group)
+        return self.scoring._replace(sinks=sinks if self.has_sinks else None)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,11 @@ class Traits:
     context: int | None  # most tokens in one sequence
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    states: dict[int, State] = field(default_factory=dict)  # by recurrent layer, with no rows, on the packed path
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(each.shape[1:].numel() * each.itemsize for state in self.states.values() for each in state.values())
 
     @property
     def logit_copies(self) -> int:
@@ -83,11 +98,11 @@ def adopt(model: Any, dtype: torch.dtype, max_length: int | None) -> Traits:
     try:
         if length_sensitive:
             raise UnsupportedAttention(f"its position encoding changes once a sequence passes {switch} tokens")
-        reason, kinds = None, _try_packing(model, config, dtype)
+        reason, (kinds, states) = None, _try_packing(model, config, dtype)
     except UnsupportedAttention as error:
         text.set_attn_implementation(own)
-        reason, kinds = str(error), {}
-    return Traits(dtype, reason, kinds, length_sensitive, context, scale, cap)
+        reason, kinds, states = str(error), {}, {}
+    return Traits(dtype, reason, kinds, length_sensitive, context, scale, cap, states)
 
 
 def _position_switch(config: Any) -> int | None:
@@ -128,43 +143,69 @@ class _Recorder(TreeLayout):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.windows.append((layer, scoring.window))
         shape = CacheShape(len(key), key.shape[-1], value.shape[-1])
-        self.kinds[layer] = AttentionKind(shape, query.shape[2], scoring)
+        self.kinds[layer] = AttentionKind(
+            shape, query.shape[2], scoring._replace(sinks=None), scoring.sinks is not None
+        )
         return super().attend(layer, query, key, value, scoring)
 
 
-def _declared_windows(config: Any) -> list[int | None]:
-    """A short probe cannot see long-range behaviour, so that is read from the config."""
+class _StateRecorder:
+    """Runs each mixer along the whole pass, to learn the shapes of its state."""
+
+    def __init__(self) -> None:
+        self.states: dict[int, State] = {}
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        output, state = mixer.run(hidden[None], {})
+        self.states[mixer.layer] = {key: each[:0].cpu().clone() for key, each in state.items()}
+        return output[0]
+
+
+def _declared_windows(config: Any, mixers: list[Any]) -> list[tuple[int, int | None]]:
+    """By attention layer. A short probe cannot see long-range behaviour, so that is read from the config."""
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
-        return [window] * config.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        return list(enumerate([window] * config.num_hidden_layers))
+    if others := set(kinds) - _ATTENDING - (_NOT_ATTENDING if mixers else set()):
         raise UnsupportedAttention(f"it has {' and '.join(sorted(others))} layers")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    attending = [(layer, kind) for layer, kind in enumerate(kinds) if kind in _ATTENDING]
+    return [(layer, window if kind == "sliding_attention" else None) for layer, kind in attending]
 
 
-def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> dict[int, AttentionKind]:
-    windows, text = _declared_windows(config), language_model(model)
-    if not text.is_backend_compatible() or any(isinstance(module, nn.Conv1d) for module in text.modules()):
+def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> tuple[dict[int, AttentionKind], dict[int, State]]:
+    text = language_model(model)
+    mixers: list[Any] = find_mixers(text)
+    windows = _declared_windows(config, mixers)
+    # No hybrid model says that it is compatible, though its attention layers may be. The probe will tell.
+    is_reachable = all(hasattr(mixer, "layer_idx") for mixer in mixers) if mixers else text.is_backend_compatible()
+    if not (windows and is_reachable):
         raise UnsupportedAttention("it mixes tokens outside transformers' attention interface")
+    for mixer in mixers:
+        mixer.forward = Mixer(mixer)
 
     # Rounding can send a token to other experts, which other tokens will not repeat. A real difference is in every try.
     tries = 3 if dtype != torch.float32 and has_experts(text) else 1
-    # Three shared tokens, then two branches of six.
+    # Three shared tokens, then two branches of six. Mixers take the second in two parts, as they would when decoding.
     texts, second = probe_tokens(model, 15 * tries).view(tries, 15), [0, 1, 2, *range(9, 15)]
     tree = Tree(torch.tensor([*range(9), *range(3, 9)]), torch.tensor([15] * 3 + [9] * 6 + [15] * 6))
-    own = attention_implementation(text)
+    segments = [Segment(range(3), START, 1), Segment(range(3, 9), 1, None), Segment([9], 1, 2)]
+    segments.append(Segment(range(10, 15), 2, None))
+    own, found = attention_implementation(text), _StateRecorder()
     for ids in texts:
         text.set_attn_implementation(own)
         expected = hidden_states(model, ids[None, second])
         text.set_attn_implementation(IMPLEMENTATION)
-        recorder = _Recorder(tree, model.device)
+        recorder, recurrence = _Recorder(tree, model.device), None
         try:
-            actual = hidden_states(model, ids[None], recorder)[second]
-        except (TypeError, AttributeError, RuntimeError) as error:
+            if mixers:
+                hidden_states(model, ids[None], TreeLayout(tree, model.device), found)
+                recurrence = Recurrence(segments, found.states, model.device)
+            actual = hidden_states(model, ids[None], recorder, recurrence)[second]
+        except (TypeError, AttributeError, LookupError, RuntimeError) as error:
             raise UnsupportedAttention(f"a packed forward pass fails ({error})") from error
-        if recorder.windows != list(enumerate(windows)):
+        if recorder.windows != windows or sum(map(bool, found.states.values())) != len(mixers):
             raise UnsupportedAttention("its layers and their windows are not those that its config declares")
         if agree(actual, expected, dtype):
-            return recorder.kinds
+            return recorder.kinds, found.states
     raise UnsupportedAttention("a packed forward pass differs from its own")

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmrl.models.attention.interface import Layout
+from llmrl.models.recurrent.mixers import Router
 
 
 def language_model(model: Any) -> Any:
@@ -26,11 +27,15 @@ def has_experts(model: nn.Module) -> bool:
     return any(hasattr(module, "experts") for module in model.modules())
 
 
-def hidden_states(model: Any, input_ids: Tensor, layout: Layout | None = None) -> Tensor:
+def hidden_states(
+    model: Any, input_ids: Tensor, layout: Layout | None = None, recurrence: Router | None = None
+) -> Tensor:
     """What the output head would read, [rows x tokens, width], without computing any logits."""
     arguments: dict[str, Any] = {"input_ids": input_ids, "use_cache": False}
     if layout is not None:
         arguments.update(position_ids=layout.positions[None], layout=layout)
+    if recurrence is not None:
+        arguments.update(recurrence=recurrence)
     head = output_head(model)
     if head is None:
         return model(**arguments).last_hidden_state.flatten(0, 1)

@@ -23,6 +23,7 @@ CPU = torch.device("cpu")
 KINDS = {
     "plain": AttentionKind(CacheShape(1, 16, 16), 1, Scoring(0.3, None, None)),
     "window, cap and odd sizes": AttentionKind(CacheShape(2, 24, 12), 2, Scoring(0.3, 20, 1.5)),
+    "sinks": AttentionKind(CacheShape(2, 16, 16), 2, Scoring(0.3, None, None), has_sinks=True),
 }
 
 

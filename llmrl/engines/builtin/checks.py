@@ -28,7 +28,8 @@ def kernel_agrees(kind: AttentionKind, dtype: torch.dtype, device: torch.device)
 
 def attended(layout: Callable[[Pool, Plan], Layout], pool: Pool) -> list[Tensor]:
     """A prefill and a decode step, of prompts that part within a page."""
-    ((heads, key_dim, value_dim), group, scoring), generator = pool.kinds[0], torch.Generator().manual_seed(0)
+    (heads, key_dim, value_dim), group, *_ = pool.kinds[0]
+    scoring, generator = pool.kinds[0].trial_scoring(pool.device), torch.Generator().manual_seed(0)
     scheduler = Scheduler(pool.page_size, 2**16, 8)
     for key, prompt in enumerate([(0,) * 90, (0,) * 70 + (1,) * 5, (0,) * 90, (2,)]):
         scheduler.submit(Request(key, prompt, 1, 0, 100))

@@ -51,7 +51,8 @@ class BuiltinEngine(InProcessEngine):
         if not (has_kernels(device) and passes_check("the fused kernel for sampling", kernels_agree)):
             return Runner(network, trunk, Pool(kinds, PortableLayout.page_size, dtype, device), PortableLayout)
         runner = Runner(network, trunk, Pool(kinds, FusedLayout.page_size, dtype, device), FusedLayout.of)
-        if (record := recorder_for(device)) is None:
+        # A graph would hold the addresses of recurrent states, which last for one rollout.
+        if network.traits.states or (record := recorder_for(device)) is None:
             return runner
         graphs = Graphs(network, trunk, runner.pool, record, self._budget.rows)
         recorded = replace(runner, graphs=graphs)

@@ -65,7 +65,7 @@ class FusedLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         pool, (_, sources, slots, *tiles) = self._pool, self._columns
-        shape, group, _ = pool.kinds[layer]
+        shape, group, *_ = pool.kinds[layer]
         tiling, addresses, tokens = Tiling.of(shape, pool.dtype), pool.addresses[layer], query.shape[1]
         query, key, value = by_token(query), by_token(key), by_token(value)
         sizes = {"PAGE": pool.page_size, "HEADS": shape.heads, **tiling.dims}
@@ -78,7 +78,7 @@ class FusedLayout:
             normalisers = query.new_empty(tokens * shape.heads * group, parts, dtype=torch.float32)
             partial = normalisers.new_empty(*normalisers.shape, shape.value_dim)
         kernels.attend[len(tiles[0]), shape.heads, parts](
-            *(query, query.stride(0), partial, normalisers, addresses, *tiles, scoring.scale),
+            *(query, query.stride(0), partial, normalisers, addresses, *tiles, scoring.sinks, scoring.scale),
             WINDOW=scoring.window or 0,
             SOFTCAP=scoring.softcap or 0.0,
             GROUP=group,

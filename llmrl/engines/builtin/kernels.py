@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmrl.models.attention.kernels import absorb, empty_softmax, load_rows, scores_of, store_rows
+from llmrl.models.attention.kernels import absorb, absorb_sink, empty_softmax, load_rows, scores_of, store_rows
 
 
 @triton.jit
@@ -50,6 +50,7 @@ def attend(
     counts: tl.tensor,
     stops: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -94,6 +95,10 @@ def attend(
         scores = tl.where(visible, scores_of(queries, keys, scale, SOFTCAP), float("-inf"))
         top, total, mixed = absorb(scores, values, top, total, mixed)
 
+    if sinks is not None:
+        # Only the first part has it.
+        sink = tl.load(sinks + heads, rows < tl.where(part == 0, count * GROUP, 0), float("-inf"))
+        top, total, mixed = absorb_sink(sink, top, total, mixed)
     total = tl.maximum(total, 1e-30)
     results = (tokens * HEADS * GROUP + heads) * parts + part
     store_rows(output, results * VALUE_DIM, present, mixed / total[:, None], VALUE_DIM, WIDTH)

@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from llmrl.models.recurrent.segments import Segment
+
 type PageList = array[int]  # of 32-bit numbers, so that many join into one table at the speed of a copy
 
 
@@ -38,6 +40,9 @@ class Pages:
         self._holders[page] = 1
         return page
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._holders[page] += 1
@@ -64,3 +69,4 @@ class Plan:
     copies: dict[int, int] = field(default_factory=dict)  # the source of each new page
     # ...and those of the page's tokens that this very pass computes are stored in both.
     echoes: list[tuple[int, int]] = field(default_factory=list)  # a token of the pass, and its further slot
+    segments: list[Segment] = field(default_factory=list)  # [runs], for a model with recurrent layers

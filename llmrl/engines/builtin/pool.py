@@ -1,10 +1,13 @@
 """The memory of the KV cache."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from llmrl.models.hardware import upload
 from llmrl.models.probe import AttentionKind
+from llmrl.models.recurrent.mixers import State
 
 _CLEARED_AHEAD = 8
 
@@ -22,7 +25,7 @@ class Pool:
 
     @property
     def token_bytes(self) -> int:
-        return sum(heads * sum(dims) for (heads, *dims), _, _ in self.kinds.values()) * self.dtype.itemsize
+        return sum(heads * sum(dims) for (heads, *dims), *_ in self.kinds.values()) * self.dtype.itemsize
 
     def release(self) -> None:
         self.layers: dict[int, list[Tensor]] = {}
@@ -31,7 +34,7 @@ class Pool:
     def reserve(self, capacity: int) -> None:
         """Called once in a rollout, unless episodes that begin late need more pages than the first ones did."""
         addresses = torch.zeros(self.addresses.shape, dtype=torch.long)
-        for layer, ((heads, *dims), _, _) in self.kinds.items():
+        for layer, ((heads, *dims), *_) in self.kinds.items():
             sizes = [(capacity, heads, self.page_size * dim) for dim in dims]
             stores = [torch.empty(size, dtype=self.dtype, device=self.device) for size in sizes]
             for store, old in zip(stores, self.layers.get(layer, ())):
@@ -55,3 +58,21 @@ class Pool:
 
     def _stores(self) -> list[Tensor]:
         return [*stores for stores in self.layers.values()]
+
+
+class StateStore:
+    """For each recurrent layer, its state as [slots, ...]. It grows as the scheduler takes slots."""
+
+    def __init__(self, blanks: Mapping[int, State], device: torch.device) -> None:
+        self.layers = {
+            layer: {key: blank.to(device) for key, blank in state.items()} for layer, state in blanks.items()
+        }
+        self._capacity = 0
+
+    def prepare(self, touched: int) -> None:
+        if touched > self._capacity:
+            self._capacity = touched + touched // 4 + _CLEARED_AHEAD
+            for state in self.layers.values():
+                for key, old in state.items():
+                    state[key] = old.new_zeros(self._capacity, *old.shape[1:])
+                    state[key][: len(old)] = old

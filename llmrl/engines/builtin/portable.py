@@ -83,7 +83,7 @@ class _Band:
     """The index tables of one band, for all layers of one kind."""
 
     def __init__(self, spans: list[_Span], shared: int, table: PageTable, kind: AttentionKind, pool: Pool) -> None:
-        (heads, dim, _), group, scoring = kind
+        (heads, dim, _), group, scoring = kind.shape, kind.group, kind.scoring
         size, spans = pool.page_size, sorted(spans, key=lambda span: span.tokens.start)
         tokens = np.array([*span.tokens for span in spans])
         counts = [len(span.tokens) for span in spans]
@@ -141,7 +141,7 @@ class _Band:
             scores = scoring.cap(scores.mul_(scoring.scale) if in_fp32 else scores).add_(self._mask)
             if not are_too_coarse(scores):
                 break
-        shares = scores.softmax(-1).to(query.dtype)
+        shares = scoring.softmax(scores).to(query.dtype)
         (shared, own), dim, mixed = self._widths, values.shape[-1], None
         if own:
             weights = (shares[..., shared:] if shared else shares).flatten()

@@ -9,18 +9,21 @@ from torch import Tensor
 
 from llmrl.engines.builtin.graphs import Graphs
 from llmrl.engines.builtin.pages import Plan
-from llmrl.engines.builtin.pool import Pool
+from llmrl.engines.builtin.pool import Pool, StateStore
 from llmrl.engines.builtin.scheduler import Scheduler
+from llmrl.engines.builtin.states import States
 from llmrl.engines.drawing import Draft, Drawn, accept, extend, next_uniforms
 from llmrl.engines.protocol import Reply, Request, Sampling
 from llmrl.models.attention.interface import Layout
 from llmrl.models.fast.fused_trunk import Trunk
 from llmrl.models.hardware import upload, working_memory
 from llmrl.models.network import Network
+from llmrl.models.recurrent.segments import Recurrence
 
 logger = logging.getLogger("llmrl")
 
 _MIN_PASS_TOKENS = 256
+_STATES_A_ROW = 3  # its own, its prompt's, and room to grow
 
 
 @dataclass
@@ -42,16 +45,18 @@ class Runner:
     layout: Callable[[Pool, Plan], Layout]
     graphs: Graphs | None = None
 
-    def hidden(self, plan: Plan) -> Tensor:
-        return self.trunk(upload(torch.tensor([plan.ids]), self.pool.device), self.layout(self.pool, plan))
-
 
 class BuiltinRollout:
     def __init__(self, runner: Runner, budget: Budget, sampling: Sampling) -> None:
         self._runner, self._budget, self._sampling = runner, budget, sampling
-        pool = runner.pool
-        tokens = budget.cache_tokens or working_memory(pool.device) // pool.token_bytes
-        self._scheduler = Scheduler(pool.page_size, tokens, budget.rows)
+        pool, traits, rows = runner.pool, runner.network.traits, budget.rows
+        memory = working_memory(pool.device)
+        if traits.states:
+            memory //= 2
+            rows = min(rows, max(memory // (_STATES_A_ROW * traits.state_bytes), 1))
+        tokens = budget.cache_tokens or memory // pool.token_bytes
+        self._scheduler = Scheduler(pool.page_size, tokens, rows, States() if traits.states else None)
+        self._states = StateStore(traits.states, pool.device)
         self._in_flight: tuple[list[Draft], Callable[[], Drawn]] | None = None
 
     @property
@@ -66,6 +71,7 @@ class BuiltinRollout:
 
     def close(self) -> None:
         self._runner.pool.release()
+        self._states = StateStore(self._runner.network.traits.states, self._runner.pool.device)
 
     @torch.inference_mode()
     def step(self) -> list[Reply]:
@@ -80,7 +86,7 @@ class BuiltinRollout:
             return replies
         # Only here has the traceback let go of the step's tensors.
         self._in_flight = None
-        self._runner.pool.release()
+        self.close()
         torch.cuda.empty_cache()
         return []
 
@@ -98,18 +104,26 @@ class BuiltinRollout:
         scheduler.start_again(budget.cache_tokens, budget.rows)
         return True
 
+    def _hidden(self, plan: Plan) -> Tensor:
+        runner, scheduler, pool = self._runner, self._scheduler, self._runner.pool
+        pool.prepare(scheduler.pages.touched, plan.copies)
+        arguments = upload(torch.tensor([plan.ids]), pool.device), runner.layout(pool, plan)
+        if scheduler.states is None:
+            return runner.trunk(*arguments)
+        self._states.prepare(scheduler.states.slots.touched)
+        return runner.trunk(*arguments, Recurrence(plan.segments, self._states.layers, pool.device, are_stores=True))
+
     def _step(self) -> list[Reply]:
         runner, scheduler, pool = self._runner, self._scheduler, self._runner.pool
         if (capacity := scheduler.size_pool()) > pool.capacity:
             pool.reserve(capacity)
         for plan in scheduler.prefills(self._budget.pass_tokens):
-            pool.prepare(scheduler.pages.touched, plan.copies)
-            runner.hidden(plan)
+            self._hidden(plan)
 
         plan, drafts, rows = scheduler.step(ahead=runner.graphs is not None)
-        pool.prepare(scheduler.pages.touched, plan.copies)
         if runner.graphs is None:
-            return extend(drafts, runner.network.logits(runner.hidden(plan)), self._sampling, rows) if drafts else []
+            return extend(drafts, runner.network.logits(self._hidden(plan)), self._sampling, rows) if drafts else []
+        pool.prepare(scheduler.pages.touched, plan.copies)
         # The device starts on this step before the host looks at the last one.
         launched = (drafts, runner.graphs.launch(plan, next_uniforms(drafts), self._sampling)) if drafts else None
         landed, self._in_flight = self._in_flight, launched

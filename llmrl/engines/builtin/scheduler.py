@@ -7,6 +7,7 @@ from itertools import chain, count, pairwise
 from operator import attrgetter
 
 from llmrl.engines.builtin.pages import PageList, Pages, Plan
+from llmrl.engines.builtin.states import States
 from llmrl.engines.drawing import Draft
 from llmrl.engines.protocol import Request
 from llmrl.packing import shared_length
@@ -49,8 +50,8 @@ class _Episode:
 class Scheduler:
     """Admits episodes in order while their pages fit. When pages run out, the youngest gives way and waits again."""
 
-    def __init__(self, page_size: int, max_tokens: int, max_rows: int) -> None:
-        self.pages = Pages(page_size)
+    def __init__(self, page_size: int, max_tokens: int, max_rows: int, states: States | None = None) -> None:
+        self.pages, self.states = Pages(page_size), states
         self._max_pages, self._max_rows = max_tokens // page_size, max_rows
         self._wanted_pages = self._least_pages = 0
         self._ages = count()
@@ -114,6 +115,8 @@ class Scheduler:
             self._wanted_pages += sum(lengths) - sum(shared_length(*pair) // pages.size for pair in pairwise(prompts))
             self._least_pages = max(self._least_pages, max(lengths) + 1)
             arrivals.clear()
+            if self.states:
+                self.states.expect(prompts)
         wanted = max(min(self._wanted_pages + 1, self._max_pages), self._least_pages)
         if wanted > pages.capacity:
             pages.capacity = max(wanted, min(2 * pages.capacity, self._max_pages))
@@ -122,6 +125,8 @@ class Scheduler:
     def start_again(self, max_tokens: int, max_rows: int) -> None:
         """With an empty pool, whatever state a failed pass has left. Drafts keep their tokens."""
         self.pages = Pages(self.pages.size)
+        if self.states:
+            self.states.clear()
         self._max_pages, self._max_rows = max_tokens // self.pages.size, max_rows
         for episode in self._episodes.values():
             episode.pages, episode.cached, episode.room = array("i"), 0, 0
@@ -158,16 +163,18 @@ class Scheduler:
     def _uncache(self, episode: _Episode) -> None:
         first = bisect_left(self._cached, episode.prefix, key=_BY_PREFIX)
         del self._cached[self._cached.index(episode, first)]
-        self._borrow(episode, episode.pages, 0)
+        self._borrow(episode, episode, 0)
 
     def _keep_for(self, episode: _Episode | None) -> None:
         if self._next and self._next is not episode:
-            self._borrow(self._next, self._next.pages, 0)
+            self._borrow(self._next, self._next, 0)
         self._next = episode
 
-    def _borrow(self, episode: _Episode, pages: PageList, length: int) -> None:
-        """Gives it the first `length` tokens of these pages, in place of all that it had."""
-        pages = pages[: self.pages.count_for(length)]
+    def _borrow(self, episode: _Episode, donor: _Episode, length: int) -> None:
+        """Gives it the donor's first `length` tokens, in place of all that it had."""
+        if self.states:
+            self.states.borrow(episode, donor, length)
+        pages = donor.pages[: self.pages.count_for(length)]
         self.pages.share(pages)
         self.pages.drop(episode.pages)
         episode.pages, episode.cached, episode.room = pages, length, length
@@ -184,8 +191,9 @@ class Scheduler:
             # In sorted order, the longest shared start is with a neighbour.
             place = bisect_left(self._cached, episode.prefix, key=_BY_PREFIX)
             for other in self._cached[max(place - 1, 0) : place + 1]:
-                if (length := shared_length(other.prefix, episode.prefix)) > episode.cached:
-                    self._borrow(episode, other.pages, length)
+                length = shared_length(other.prefix, episode.prefix)
+                if (length := self.states.usable(other, length) if self.states else length) > episode.cached:
+                    self._borrow(episode, other, length)
             self._keep_for(episode)
             fits = promised + self._pages_needed(episode, _HEADROOM) <= self.pages.free
             if self._cached and not (fits and len(self._cached) < self._max_rows):
@@ -202,14 +210,16 @@ class Scheduler:
         """The passes that must come before the next step: for prompts, tools' replies and episodes that gave way."""
         self._make_room()
         continued, self._continued = self._continued, []
-        plan, written = Plan(), dict[int, list[tuple[int, int]]]()
+        plan, written = self._new_plan(), dict[int, list[tuple[int, int]]]()
         for episode in chain(continued, self._admit()):
             context = episode.context
-            while ids := context[episode.cached : episode.cached + max_tokens - len(plan.ids)]:
+            while episode.cached < len(context):
+                stop = self.states.next_stop(context, episode.cached) if self.states else len(context)
+                ids = context[episode.cached : min(stop, episode.cached + max_tokens - len(plan.ids))]
                 self._add_run(plan, episode, ids, written)
                 if len(plan.ids) == max_tokens:
                     yield plan
-                    plan, written = Plan(), {}
+                    plan, written = self._new_plan(), {}
         if plan.ids:
             yield plan
 
@@ -226,11 +236,22 @@ class Scheduler:
             plan.echoes += [(token, copy * size + offset) for token, offset in written[copy]]
         for token, position in enumerate(range(start, start + len(ids)), len(plan.ids)):
             written.setdefault(episode.pages[position // size], []).append((token, position % size))
+        self._advance_state(plan, episode, range(len(plan.ids), len(plan.ids) + len(ids)))
         plan.ids += ids
         plan.pages.append(episode.pages)
         plan.starts.append(start)
         plan.counts.append(len(ids))
         episode.cached += len(ids)
+
+    def _new_plan(self) -> Plan:
+        if self.states:
+            self.states.begin_pass()
+        return Plan()
+
+    def _advance_state(self, plan: Plan, episode: _Episode, tokens: range) -> None:
+        if self.states:
+            is_sharable = episode.cached <= len(episode.prefix)
+            plan.segments.append(self.states.advance(episode, episode.cached, tokens, keeps=is_sharable))
 
     def _take_pages(self, plan: Plan, episode: _Episode, length: int) -> None:
         pages = self.pages
@@ -248,7 +269,7 @@ class Scheduler:
         `ahead` says that the last step's tokens are still being drawn. Otherwise they are known, and episodes that
         are the same so far share one row, and their pages.
         """
-        plan, running = Plan(), [episode for episode in self._running if episode.cached < episode.end]
+        plan, running = self._new_plan(), [episode for episode in self._running if episode.cached < episode.end]
         leaders, rows = running, None
         if ahead:
             plan.ids = [episode.last_token if episode.row is None else ~episode.row for episode in running]
@@ -259,6 +280,8 @@ class Scheduler:
             plan.ids = [episode.last_token for episode in leaders]
         plan.pages, plan.starts = [episode.pages for episode in leaders], [episode.cached for episode in leaders]
         plan.counts = [1] * len(leaders)
+        for row, episode in enumerate(leaders if self.states else ()):
+            self._advance_state(plan, episode, range(row, row + 1))
         for row, episode in enumerate(leaders):
             episode.row = row
             episode.cached += 1
@@ -268,5 +291,5 @@ class Scheduler:
             rows = [leader.row or 0 for leader in theirs]
             for episode, leader in zip(running, theirs):
                 if episode is not leader:
-                    self._borrow(episode, leader.pages, leader.cached)
+                    self._borrow(episode, leader, leader.cached)
         return plan, [episode.draft for episode in running], rows

@@ -35,9 +35,10 @@ def kernel_agrees(kind: AttentionKind, dtype: torch.dtype, device: torch.device)
 def outputs_and_gradients(
     layout: LayoutClass, kind: AttentionKind, dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
-    """The output, and the gradients of query, key and value, for some shared tokens and two branches as long."""
+    """The output, and the gradients of its inputs, for some shared tokens and two branches as long."""
     trunk = Tiling.of(kind.shape, dtype).block + 5
-    (heads, key_dim, value_dim), group, scoring = kind
+    (heads, key_dim, value_dim), group, scoring = kind.shape, kind.group, kind.trial_scoring(device)
+    sinks = [] if scoring.sinks is None else [scoring.sinks.requires_grad_()]
     tokens = 3 * trunk
     positions = torch.cat([torch.arange(2 * trunk), torch.arange(trunk, 2 * trunk)])
     ends = torch.tensor([tokens, 2 * trunk, tokens]).repeat_interleave(trunk)
@@ -49,4 +50,4 @@ def outputs_and_gradients(
         for dims in ((group, key_dim), (key_dim,), (value_dim,), (group, value_dim))
     )
     output = layout(tree, device).attend(0, query, key, value, scoring)
-    return [output.detach(), *torch.autograd.grad(output, (query, key, value), output_grad)]
+    return [output.detach(), *torch.autograd.grad(output, (query, key, value, *sinks), output_grad)]

@@ -86,24 +86,26 @@ class FusedTreeLayout:
         settings = {"tokens": key.shape[1], "scale": scoring.scale, "HEADS": len(key), "GROUP": query.shape[2]}
         settings |= {"WINDOW": scoring.window or 0, "SOFTCAP": scoring.softcap or 0.0, **tiling.dims, **tiling.launch}
         states = (each.transpose(0, 1).contiguous() for each in (query, key, value))
-        return _FusedAttention.apply(*states, self._blocks[kind], settings).transpose(0, 1)
+        return _FusedAttention.apply(*states, scoring.sinks, self._blocks[kind], settings).transpose(0, 1)
 
 
 class _FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: _Blocks, settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: _Blocks, settings: Any
+    ) -> Tensor:
         keys_met, _, *tree = blocks
         grid = len(keys_met), query.shape[1] * query.shape[2]
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         normalisers = query.new_empty(grid[1], len(blocks.ends), dtype=torch.float32)
-        kernels.forward[grid](query, key, value, output, normalisers, keys_met, *tree, **settings)
-        ctx.save_for_backward(query, key, value, output, normalisers)
+        kernels.forward[grid](query, key, value, output, normalisers, sinks, keys_met, *tree, **settings)
+        ctx.save_for_backward(query, key, value, output, normalisers, sinks)
         ctx.blocks, ctx.settings, ctx.grid = blocks, settings, grid
         return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        *states, output, normalisers = ctx.saved_tensors
+        *states, output, normalisers, sinks = ctx.saved_tensors
         keys_met, queries_met, *tree = ctx.blocks
         output_grad, sums = output_grad.contiguous(), (normalisers, torch.empty_like(normalisers))
         query_grad, key_grads, value_grads = (torch.empty_like(each) for each in (states[0], states[0], output))
@@ -113,4 +115,7 @@ class _FusedAttention(torch.autograd.Function):
         kernels.key_backward[ctx.grid](
             *states, output_grad, key_grads, value_grads, *sums, queries_met, *tree, **ctx.settings
         )
-        return query_grad, key_grads.sum(2), value_grads.sum(2), None, None
+        sinks_grad = (
+            None if sinks is None else -((sinks.view(-1, 1) - normalisers).exp() * sums[1]).sum(1).view_as(sinks)
+        )
+        return query_grad, key_grads.sum(2), value_grads.sum(2), sinks_grad, None, None

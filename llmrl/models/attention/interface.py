@@ -19,10 +19,19 @@ class Scoring(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None  # [kv heads, queries a head]: each one's score for attending to nothing
 
     def cap(self, scores: Tensor) -> Tensor:
         """Soft-caps in place."""
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """scores: [kv heads, tokens, queries a head, keys], or with the middle two flattened."""
+        if self.sinks is None:
+            return scores.softmax(-1)
+        heads, group = self.sinks.shape
+        totals = scores.float().logsumexp(-1).view(heads, -1, group)
+        return scores.softmax(-1).mul_((totals - self.sinks[:, None]).sigmoid().view(*scores.shape[:-1], 1))
 
     def in_window(self, query_positions: Tensor, key_positions: Tensor) -> Tensor | bool:
         return self.window is None or query_positions - key_positions < self.window
@@ -52,14 +61,16 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(isinstance(other, Tensor) for other in others.values()):
-        raise UnsupportedAttention("its attention takes a bias, sinks or a mask of its own")
+        raise UnsupportedAttention("its attention takes a bias or a mask of its own")
     _, heads, tokens, dim = query.shape
     grouped = query.view(key.shape[1], -1, tokens, dim).transpose(1, 2)
-    scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap)
+    sinks = None if s_aux is None else s_aux.float().view(key.shape[1], -1)
+    scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap, sinks)
     layer: Any = module.layer_idx
     output = layout.attend(layer, grouped, key.squeeze(0), value.squeeze(0), scoring)
     return output.transpose(0, 1).reshape(1, tokens, heads, -1), None

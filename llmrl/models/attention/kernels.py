@@ -58,6 +58,14 @@ def absorb(scores: tl.tensor, values: tl.tensor, top: tl.tensor, total: tl.tenso
 
 
 @triton.jit
+def absorb_sink(scores: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.tensor) -> tl.tensor:
+    """One more score for each row, whose value is zero."""
+    new_top = tl.maximum(top, scores)
+    decay = tl.exp(top - new_top)
+    return new_top, total * decay + tl.exp(scores - new_top), mixed * decay[:, None]
+
+
+@triton.jit
 def _sees(
     queries: tl.tensor, keys: tl.tensor, ends: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr
 ) -> tl.tensor:
@@ -89,6 +97,7 @@ def forward(
     value: tl.tensor,
     output: tl.tensor,
     normalisers: tl.tensor,
+    sinks: tl.tensor,
     blocks: tl.tensor,
     ends: tl.tensor,
     positions: tl.tensor,
@@ -117,6 +126,8 @@ def forward(
         visible = _sees(rows[:, None], columns[None, :], ends, positions, WINDOW)
         scores = tl.where(visible, scores_of(queries, keys, scale, SOFTCAP), float("-inf"))
         top, total, mixed = absorb(scores, values, top, total, mixed)
+    if sinks is not None:
+        top, total, mixed = absorb_sink(tl.load(sinks + head + 0 * rows), top, total, mixed)
     store_rows(output, own * VALUE_DIM, rows < tokens, mixed / total[:, None], VALUE_DIM, WIDTH)
     tl.store(normalisers + head * tl.num_programs(0) * BLOCK + rows, top + tl.log(total))
 

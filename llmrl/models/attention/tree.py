@@ -38,7 +38,8 @@ class TreeLayout:
         if kind not in self._tiles:
             starts = range(0, len(self._tree.positions), self._tile_size)
             self._tiles[kind] = [self._tile(start, key, scoring) for start in starts]
-        return _TiledAttention.apply(query, key.contiguous(), value.contiguous(), self._tiles[kind], scoring)
+        states = query, key.contiguous(), value.contiguous()
+        return _TiledAttention.apply(*states, scoring.sinks, self._tiles[kind], scoring)
 
     def _tile(self, start: int, key: Tensor, scoring: Scoring) -> _Tile:
         positions, ends = self._tree.positions, self._tree.ends
@@ -81,7 +82,10 @@ def _masked(scores: Tensor, tile: _Tile) -> Tensor:
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], scoring: Scoring) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tiles: list[_Tile], scoring: Scoring
+    ) -> Tensor:
+        """`sinks` are the scoring's, given again so that they get a gradient."""
         ctx.save_for_backward(query, key, value)
         ctx.tiles, ctx.scoring, ctx.in_fp32 = tiles, scoring, []
         heads, tokens, group, _ = query.shape
@@ -93,7 +97,7 @@ class _TiledAttention(torch.autograd.Function):
                 if not are_too_coarse(scores):
                     break
             ctx.in_fp32.append(in_fp32)
-            mixed = torch.bmm(scores.softmax(-1).to(value.dtype), _read(value, tile))
+            mixed = torch.bmm(scoring.softmax(scores).to(value.dtype), _read(value, tile))
             output[:, tile.queries] = mixed.unflatten(1, (-1, group))
         return output
 
@@ -104,18 +108,29 @@ class _TiledAttention(torch.autograd.Function):
         query_grad = torch.empty_like(query)
         # A shared prefix collects a term from every tile, which is too many to add up in bf16.
         key_grad, value_grad = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
+        sinks_grad = None if scoring.sinks is None else torch.zeros_like(scoring.sinks)
         for tile, in_fp32 in zip(ctx.tiles, ctx.in_fp32):
             queries, keys = _scaled_queries(query, tile, scoring), _read(key, tile)
             mixed_grad = output_grad[:, tile.queries].flatten(1, 2)
             scores = _scores(query, keys, tile, scoring, in_fp32=True) if in_fp32 else torch.bmm(queries, keys.mT)
             scores = scoring.cap(scores)
             cap_slope = 1 - (scores / scoring.softcap).square() if scoring.softcap else None
-            probabilities = _masked(scores, tile).softmax(-1)
+            probabilities = scoring.softmax(_masked(scores, tile))
             scores_grad = softmax_backward(torch.bmm(mixed_grad, _read(value, tile).mT).to(scores.dtype), probabilities)
+            if sinks_grad is not None:
+                # A softmax's gradients add up to 0, the sink's included.
+                sinks_grad -= scores_grad.sum(-1, dtype=torch.float32).unflatten(1, (len(tile.mask), -1)).sum(1)
             if cap_slope is not None:
                 scores_grad *= cap_slope
             scores_grad, probabilities = scores_grad.to(query.dtype), probabilities.to(query.dtype)
             query_grad[:, tile.queries] = torch.bmm(scores_grad, keys).unflatten(1, (len(tile.mask), -1))
             for total, left, right in ((key_grad, scores_grad, queries), (value_grad, probabilities, mixed_grad)):
                 total.flatten(0, 1).index_add_(0, tile.keys, torch.bmm(left.mT, right).flatten(0, 1).float())
-        return query_grad.mul_(scoring.scale), key_grad.to(key.dtype), value_grad.to(value.dtype), None, None
+        return (
+            query_grad.mul_(scoring.scale),
+            key_grad.to(key.dtype),
+            value_grad.to(value.dtype),
+            sinks_grad,
+            None,
+            None,
+        )

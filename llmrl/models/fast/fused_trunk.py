@@ -25,7 +25,7 @@ from llmrl.models.probe import agree, probe_tokens
 from llmrl.models.trunk import hidden_states
 from llmrl.types import Tree
 
-Trunk = Callable[[Tensor, Layout], Tensor]
+Trunk = Callable[..., Tensor]  # takes what `hidden_states` does, but for the model
 
 
 type _Norm = tuple[Tensor, float]  # a weight and an epsilon
@@ -75,7 +75,7 @@ class _FusedTrunk:
         layers = self._modules.layers
         self._first_norm, *norms = *(layer.input_layernorm for layer in layers), self._modules.norm
         self._layers = [_Layer(*parts, kinds[index].scoring) for index, parts in enumerate(zip(layers, norms))]
-        (self._heads, self._dim, _), self._group, _ = kinds[0]
+        (self._heads, self._dim, _), self._group, *_ = kinds[0]
 
     def __call__(self, input_ids: Tensor, layout: Layout) -> Tensor:
         heads, group, dim = self._heads, self._group, self._dim
