@@ -22,5 +22,9 @@ class RewardError(RunError):
     """A reward failed, or returned what cannot be used."""
 
 
+class HookError(RunError):
+    """An advantage_func or loss_func failed, or returned what cannot be used."""
+
+
 class Terminated(SystemExit):
     """A signal has stopped the run. Unlike a `sys.exit()` in a user's code, this is no failure of that code."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llmrl.errors import RewardError, RunError, Terminated, UsageError
+from llmrl.errors import HookError, RewardError, RunError, Terminated, UsageError
 from llmrl.models.hardware import default_device
 
 _UNSUPPORTED = {
@@ -106,7 +106,7 @@ class Ranks:
             failure = error
         message = failure and (str(failure) if isinstance(failure, UsageError | RunError) else repr(failure))
         outcomes: list[Any] = [None] * self.size
-        kind = next((kind for kind in (UsageError, RewardError) if isinstance(failure, kind)), RunError)
+        kind = next((kind for kind in (UsageError, RewardError, HookError) if isinstance(failure, kind)), RunError)
         dist.all_gather_object(outcomes, (result, message, kind))
         for rank, (_, message, kind) in enumerate(outcomes):
             if message is not None:
