@@ -27,7 +27,7 @@ class TaskReader:
     system_prompt: str | None = None
     as_chat: bool = False
     skip_long_prompts: bool = False
-    needed_columns: Collection[tuple[str, str]] = ()  # each with who needs it
+    needed_columns: Collection[tuple[str, str]] = ()  # each with advice for when it is missing
     tools_for: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda row: ()
 
     def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
@@ -77,8 +77,8 @@ class TaskReader:
             if not prompt:
                 raise UsageError("prompt_template gives an empty prompt.")
         row = layouts.with_answer(row, gold_reply)
-        for column, user in self.needed_columns:
-            _require(row, column, f"{user} reads it. To point it at another column, use `columns` beside its `name`.")
+        for column, advice in self.needed_columns:
+            _require(row, column, advice)
         prompt, tools = self._as_chat(prompt), self.tools_for(row)
         text = self.chat.render(prompt, tools=tools)
         if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
