@@ -28,14 +28,18 @@ def _centred(rewards: Tensor) -> tuple[Tensor, Tensor]:
     return deviations.masked_fill(is_tied(rewards)[..., None], 0.0), (~rewards.isnan()).sum(-1, keepdim=True)
 
 
+def reward_scale(rewards: Tensor) -> Tensor:
+    """[groups, 1]: the sample deviation, with a little added so that it can divide."""
+    spread, count = _centred(rewards)
+    return (spread.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt() + _STD_EPSILON
+
+
 def group_relative(rewards: Tensor, scale: RewardScale = "group") -> Tensor:
     """Each reward minus its group's mean, over the group's or the batch's sample deviation (Shao et al. 2024)."""
     deviations, _ = _centred(rewards)
     if scale == "none":
         return deviations
-    spread, count = _centred(rewards if scale == "group" else rewards.flatten())
-    std = (spread.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-    return deviations / (std + _STD_EPSILON)
+    return deviations / reward_scale(rewards if scale == "group" else rewards.flatten())
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from llmrl.algorithms import algorithm_for
-from llmrl.algorithms.algorithm import Measured
-from llmrl.algorithms.objective import LossSettings, Objective, summarise
+from llmrl.algorithms.algorithm import Algorithm, Measured
+from llmrl.algorithms.hooks import LossHook
+from llmrl.algorithms.objective import LossSettings, Objective, ignores_zero_advantages, summarise
 from llmrl.algorithms.targets import checked_episodes, checked_targets
+from llmrl.algorithms.teacher import load_teacher, teacher_source
 from llmrl.chat import ChatFormat
 from llmrl.config import GRPOConfig, TrainingConfig
 from llmrl.data.tasks import MAX_CHARACTERS, TaskReader
@@ -22,7 +24,7 @@ from llmrl.distributed.replicated import ReplicatedWeights
 from llmrl.distributed.start import require_same, start_from_rank_0
 from llmrl.distributed.weights import Weights
 from llmrl.engines.local import local_engine
-from llmrl.errors import UsageError
+from llmrl.errors import HookError, UsageError
 from llmrl.learner.gradients import Gradients
 from llmrl.learner.optimizer import Optimizer, OptimizerSettings
 from llmrl.learner.passes import Passes
@@ -32,6 +34,7 @@ from llmrl.models.internals import edit_counts
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, Networks, Outputs
 from llmrl.models.trainable import AdapterSettings, adapter_to_add, default_learning_rate, load_trainable
+from llmrl.models.witness import fingerprint
 from llmrl.rollout.sampler import RolloutSettings, Sampler
 from llmrl.runs.checkpoint import Store
 from llmrl.seeds import derive_seed
@@ -51,6 +54,9 @@ class Session:
         args: A trainer's config. Its options for the model, prompts, sampling, loss and optimizer are read.
         processing_class: The tokenizer; the model's own if unset.
         peft_config: An adapter to add, in place of the one that `use_peft` describes.
+        loss_func: Replaces the clipped surrogate in every `forward_backward`.
+        teacher_model: A model whose log-probabilities `measure` gives too.
+        algorithm: A trainer's own, in place of the one that `args` describes.
         max_length: The longest sequence to come, which lets a model with longrope take the packed path.
     """
 
@@ -61,47 +67,61 @@ class Session:
         processing_class: Any = None,
         peft_config: Any = None,
         *,
+        loss_func: Any = None,
+        teacher_model: Any = None,
+        algorithm: Algorithm | None = None,
         max_length: int | None = None,
     ) -> None:
         args = GRPOConfig() if args is None else args
         if not isinstance(args, TrainingConfig):
             raise UsageError(f"Session takes llmrl.GRPOConfig or llmrl.PPOConfig, not {type(args)}.")
         optimizer_settings = args.select(OptimizerSettings)
-        self.args, self.ranks, self.algorithm = args, Ranks.join(), algorithm_for(args)
+        self.args, self.ranks, self.algorithm = args, Ranks.join(), algorithm or algorithm_for(args)
+        self._loss_func = LossHook.of(loss_func)
         algorithm, device = self.algorithm, self.ranks.device
         require_same(self.ranks, args.fixed_options(), "Give every rank the same config, the seed included.")
         reuse_freed_memory(device)
 
-        source = model if isinstance(model, ModelSource) else ModelSource(model, args.model_init_kwargs)
+        source = model if isinstance(model, ModelSource) else ModelSource(model, args.loading_kwargs)
         self.processing_class = source.tokenizer(processing_class)
         self._chat = ChatFormat(self.processing_class, args.chat_template_kwargs)
+        if teacher_model is not None:
+            teacher_model = teacher_source(teacher_model, source, self.processing_class, args.trust_kwargs)
         adapter = adapter_to_add(source, peft_config, args.select(AdapterSettings))
         dtype = compute_dtype(args.precision, device)
         # A model that is to be sharded may not fit on one device.
-        self.model = load_trainable(
-            source, adapter, args.seed, dtype, torch.device("cpu") if self.ranks.shards else device
-        )
+        first_device = torch.device("cpu") if self.ranks.shards else device
+        self.model = load_trainable(source, adapter, args.seed, dtype, first_device)
         start_from_rank_0(self.model, self.ranks)
         self.learning_rate = default_learning_rate(self.model) if args.learning_rate is None else args.learning_rate
 
         policy = Network.of(without_wrapper(self.model), dtype, max_length)
         # The engine copies the policy's modules before they are checkpointed or sharded.
         engine = None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, device)
-        reference = policy.fork("reference") if args.beta else None
-        self.networks = Networks(policy, reference, algorithm.add_critic(policy, self.processing_class, max_length))
+        keeps_reference = args.beta or (self._loss_func and self._loss_func.requires("reference_logprobs"))
+        reference = policy.fork("reference") if keeps_reference else None
+        teacher = teacher_model and load_teacher(teacher_model, self.model, dtype, first_device, max_length)
+        if teacher:
+            start_from_rank_0(teacher, self.ranks)
+        self.teacher_fingerprint = teacher and fingerprint(teacher.parameters())
+        critic = algorithm.add_critic(policy, self.processing_class, max_length)
+        self.networks = Networks(policy, reference, critic, teacher)
         self.networks.prepare(device, checkpointing=args.gradient_checkpointing)
 
         self._passes = Passes(policy, self.ranks, args.max_tokens_per_batch, checkpointing=args.gradient_checkpointing)
+        # A teacher may be of another size, and may not take the policy's path. It keeps no activations.
+        self._teacher_passes = teacher and Passes(teacher, self.ranks, args.max_tokens_per_batch, checkpointing=True)
         placement = ShardedWeights if self.ranks.shards else ReplicatedWeights
         self.weights: Weights = placement(self.ranks, self.model, self.networks)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
+        origins = source.folders + (teacher_model.folders if teacher_model else [])
         self.store = Store(
-            self.model, self.processing_class, source.folders, self.networks, self.weights, self.optimizer, self.ranks
+            self.model, self.processing_class, origins, self.networks, self.weights, self.optimizer, self.ranks
         )
 
         engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
-        self.context = policy.traits.context
+        self.context = min(filter(None, (policy.traits.context, teacher and teacher.traits.context)), default=None)
         self.sampler = Sampler(engine, self._chat, self.model, self.context)
         self._engine_version: int | None = None
         self._edits = edit_counts(self.model)
@@ -184,12 +204,19 @@ class Session:
         self._notice_edits()
         return self._score(checked_episodes(episodes), self.networks.reference if reference else None)
 
+    def teacher_logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        """Each episode's [actions], at the temperature that it was drawn with, under the teacher."""
+        if self.networks.teacher is None:
+            raise UsageError("This session has no teacher_model.")
+        return self._score(checked_episodes(episodes), self.networks.teacher)
+
     def _score(self, episodes: Sequence[Episode], network: Network | None = None) -> list[Tensor]:
-        outputs = self._passes.measure(network or self.networks.policy, episodes)
+        passes = self._teacher_passes if network and network is self.networks.teacher else self._passes
+        outputs = passes.measure(network or self.networks.policy, episodes)
         return [each.logprobs for each in outputs if each.logprobs is not None]
 
     def measure(self, episodes: Sequence[Episode], *, with_policy: bool = True) -> list[Measured]:
-        """What the policy, any reference and any critic make of each episode."""
+        """What the policy, and any reference, critic and teacher, make of each episode."""
         self._notice_edits()
         networks, episodes = self.networks, checked_episodes(episodes)
         if networks.valued is not None:
@@ -198,34 +225,56 @@ class Session:
             self._passes.measure(network, episodes) if network else [Outputs()] * len(episodes)
             for network in (networks.policy if with_policy else None, networks.reference, networks.critic)
         )
+        values = [each.values for each in (critic if networks.critic else policy)]
+        teacher = self.teacher_logprobs(episodes) if networks.teacher else [None] * len(episodes)
         return [
-            Measured(episode, own.logprobs, start.logprobs, valued.values if networks.critic else own.values)
-            for episode, own, start, valued in zip(episodes, policy, reference, critic)
+            Measured(episode, own.logprobs, start.logprobs, value, taught)
+            for episode, own, start, value, taught in zip(episodes, policy, reference, values, teacher)
         ]
 
     # Learning
 
     def forward_backward(
-        self, targets: Sequence[Target], *, beta: float | None = None, critic_only: bool = False
+        self, targets: Sequence[Target], *, loss_func: Any = None, beta: float | None = None, critic_only: bool = False
     ) -> dict[str, float]:
         """Adds the gradient of the config's loss, normalised over these targets, and returns its metrics.
 
-        `beta` stands in for the config's. With `critic_only`, the policy gets no gradient.
+        `loss_func` and `beta` stand in for the session's. With `critic_only`, the policy gets no gradient.
         """
         targets = checked_targets(targets, has_critic=self.networks.valued is not None)
         if beta and self.networks.reference is None:
             raise UsageError("No reference is kept while the config's beta is 0. Give it a starting value.")
+        hook = LossHook.of(loss_func) or self._loss_func
+        if hook and hook.requires("reference_logprobs") and self.networks.reference is None:
+            raise UsageError(f"{hook} needs a reference. Give it to Session(loss_func=...), which then keeps one.")
         self._require_same_targets(targets)
         if not targets:
             return summarise({}, 0, 0)
         self._notice_edits()
         self.optimizer.make_state()
         beta = self.args.beta if beta is None else beta
-        objective = Objective(self._completed(targets), self.args.select(LossSettings), beta, critic_only=critic_only)
+        targets, settings = self._completed(targets), self.args.select(LossSettings)
+        skips = hook is None or self.ranks.on_main(lambda: ignores_zero_advantages(hook, targets, self.ranks.device))
+        objective = Objective(
+            targets, settings, beta, loss_func=hook, skips_zero_advantages=skips, critic_only=critic_only
+        )
         if objective.trains_critic and self.networks.valued is not None:
             standardise_value_head(self.networks.valued, objective.episodes, self._passes, self.weights)
         sums = self._gradients.add(objective)
+        if hook:
+            self._undo_if_failed(objective)
         return summarise(sums, sum(episode.num_actions for episode in objective.episodes), len(objective.episodes))
+
+    def _undo_if_failed(self, objective: Objective) -> None:
+        """Leaves the gradients as they were before this loss."""
+        try:
+            self.ranks.together(objective.raise_any_failure)
+        except HookError:
+            *earlier, _ = self._gradients.losses
+            self._gradients.clear()
+            for loss in earlier:
+                self._gradients.add(loss)
+            raise
 
     def _require_same_targets(self, targets: Sequence[Target]) -> None:
         if self.ranks.size > 1:
@@ -243,7 +292,7 @@ class Session:
         if self.networks.reference is None:
             return [replace(target, reference_logprobs=None) for target in targets]
         lacking = [index for index, target in enumerate(targets) if target.reference_logprobs is None]
-        if lacking and self.args.kl_in == "reward":
+        if lacking and self.args.beta and self.args.kl_in == "reward":
             raise UsageError(
                 "kl_in=reward puts the KL term in the advantages, which are yours. Subtract it, and pass "
                 "logprobs(episodes, reference=True) as each target's reference_logprobs; or set kl_in=loss."
@@ -269,6 +318,8 @@ class Session:
             self._edits = edit_counts(self.model)
         if ends_step:
             self.set_finished_steps(self._steps + 1)
+        elif self.args.schedule_by_update:
+            self.optimizer.advance()
         return metrics
 
     def set_finished_steps(self, count: int) -> None:

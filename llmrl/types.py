@@ -106,6 +106,7 @@ class Target:
     reference_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
+    teacher_logprobs: Tensor | None = None  # their gap to the policy's is added to the advantages
 
 
 @dataclass(frozen=True)

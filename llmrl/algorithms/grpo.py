@@ -1,56 +1,74 @@
 """GRPO and its relatives: a completion's baseline is the other completions, and there is no critic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from llmrl.advantages import group_relative, is_tied, leave_one_out, returns_to_go, whiten
-from llmrl.algorithms.algorithm import Algorithm, Measure, Measured, episode_ends
+from llmrl.advantages import group_relative, leave_one_out, returns_to_go, reward_scale
+from llmrl.algorithms.algorithm import Algorithm, Rewarded, last_action
+from llmrl.algorithms.hooks import AdvantageHook
 from llmrl.config import GRPOConfig
-from llmrl.types import Group, Target
+from llmrl.types import Episode
+
+
+def undiscounted_returns(token_rewards: Sequence[Tensor]) -> list[Tensor]:
+    """REINFORCE++ (Hu 2025), before whitening."""
+    return [returns_to_go(rewards, last_action(len(rewards)), gamma=1.0) for rewards in token_rewards]
 
 
 class GRPO(Algorithm):
     config: GRPOConfig
+    estimator_options = ("advantage", "scale_rewards")
+
+    def estimator(self, groups: Sequence[Rewarded]) -> Callable[..., Any]:
+        config = self.config
+        if config.advantage != "group_mean":
+            return leave_one_out if config.advantage == "leave_one_out" else undiscounted_returns
+        if config.scale_rewards != "batch":
+            return partial(group_relative, scale=config.scale_rewards)
+        scale = reward_scale(torch.cat([group.rewards for group in groups]))
+        return lambda rewards: group_relative(rewards, "none") / scale
+
+    def _own_advantages(self, hook: AdvantageHook, group: Rewarded) -> list[Tensor]:
+        # The others went unscored. The deviation of one reward is NaN, which is no fault of the function.
+        if len(group.episodes) == 1 < self.config.num_generations:
+            return [torch.zeros(group.episodes[0].num_actions)]
+        return super()._own_advantages(hook, group)
+
+    @property
+    def whitens(self) -> bool:
+        return self.config.advantage == "returns" and self.setup.advantage_func is None
+
+    def counts(self, episode: Episode) -> bool:
+        """A masked episode still serves as a baseline for the others."""
+        return self.is_trained(episode) if self.whitens else episode.num_actions > 0
+
+    def is_idle(self, rewards: Sequence[float], beta: float) -> bool:
+        is_regularised = beta > 0 or self.config.entropy_coef > 0
+        return len(set(rewards)) == 1 and not (self.setup.may_learn_from_ties or self.whitens or is_regularised)
 
     @property
     def max_resamples(self) -> int:
         return self.config.max_resamples
 
-    def targets(self, groups: Sequence[Group], beta: float, measure: Measure) -> tuple[list[Target], dict[str, float]]:
-        estimate = self._whitened_returns if self.config.advantage == "returns" else self._within_groups
-        return (estimate(groups, beta, measure) if groups else []), {}
-
-    def _within_groups(self, groups: Sequence[Group], beta: float, measure: Measure) -> list[Target]:
-        config = self.config
-        rewards = torch.full((len(groups), config.num_generations), torch.nan, dtype=torch.float64)
-        episodes = {}
-        for row, group in enumerate(groups):
-            for column, (episode, score) in enumerate(zip(group.episodes, group.scores)):
-                if score.reward is not None and episode.num_actions:
-                    episodes[row, column] = episode
-                    rewards[row, column] = self.shaped(episode, score.reward)
-
-        # A tied group has no gradient unless a KL or entropy term gives it one.
-        idle = is_tied(rewards) & (beta == 0 and config.entropy_coef == 0)
-        needed = [place for place in episodes if not idle[place[0]]]
-        measured = dict(zip(needed, measure([episodes[place] for place in needed], with_policy=self.needs_policy)))
-        for place, each in measured.items():
-            rewards[place] -= self.kl_penalty(each, beta).sum()
-
-        others_only = config.advantage == "leave_one_out"
-        advantages = leave_one_out(rewards) if others_only else group_relative(rewards, config.scale_rewards)
+    def _contradictions(self) -> list[tuple[bool, str]]:
+        config, setup = self.config, self.setup
+        compares = self.max_resamples or (config.compares_groups and setup.has_rewards and not setup.advantage_func)
         return [
-            measured.get(place, Measured(episode)).target(advantages[place].repeat(episode.num_actions))
-            for place, episode in episodes.items()
-            if self.is_trained(episode)
+            (
+                bool(compares) and config.num_generations < 2,
+                "GRPO compares the completions of one prompt, so num_generations must be at least 2.",
+            ),
+            (
+                self.max_resamples > 0 and setup.has_teacher,
+                "max_resamples drops tied groups, on which a teacher still trains. Set it to 0.",
+            ),
+            (
+                setup.advantage_func is not None and setup.advantage_func.requires("values"),
+                f"{setup.advantage_func} needs values, which only PPO's critic gives.",
+            ),
+            *super()._contradictions(),
         ]
-
-    def _whitened_returns(self, groups: Sequence[Group], beta: float, measure: Measure) -> list[Target]:
-        """REINFORCE++ (Hu 2025)."""
-        measured, rewards = self.trained_episodes(groups, beta, measure)
-        if not measured:
-            return []
-        lengths = [each.episode.num_actions for each in measured]
-        advantages = whiten(returns_to_go(rewards, episode_ends(lengths), gamma=1.0))
-        return [each.target(own) for each, own in zip(measured, advantages.split(lengths))]

@@ -1,15 +1,22 @@
 """The loss of a minibatch, as a weighted sum over its actions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from llmrl import losses
+from llmrl.algorithms.hooks import Hook, LossHook
+from llmrl.errors import HookError
 from llmrl.models.network import Outputs
 from llmrl.types import Target
+
+_SAMPLER_GAP, _REPLY_KL = "sampling/sampling_logp_difference/mean", "kl_per_reply"
+_COUNTS = ("actions", "episodes")
 
 
 @dataclass(frozen=True)
@@ -25,28 +32,67 @@ class LossSettings:
     sampler_correction_cap: float | None
     kl_in: Literal["loss", "reward"]
     entropy_coef: float
+    teacher_coef: float
     vf_coef: float = 0.0
     cliprange_value: float | None = None
+
+
+def clipped_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    sequences: Tensor,
+    log_metric: Callable[[str, Tensor], None],
+    settings: LossSettings,
+) -> Tensor:
+    """The built-in `loss_func`."""
+    surrogate = losses.clipped_surrogate(
+        logprobs,
+        old_logprobs,
+        advantages,
+        trust_region=settings.trust_region,
+        epsilon=settings.epsilon,
+        epsilon_high=settings.epsilon_high,
+        max_ratio=settings.max_ratio,
+        sequences=sequences if settings.importance_sampling_level == "sequence" else None,
+    )
+    log_metric("clip_ratio/low_mean", surrogate.clipped_low)
+    log_metric("clip_ratio/high_mean", surrogate.clipped_high)
+    log_metric("clip_ratio/region_mean", surrogate.clipped_low | surrogate.clipped_high)
+    return surrogate.loss
 
 
 class Objective:
     """Each action's weight holds the minibatch's normaliser, so any split into micro-batches gives one gradient."""
 
-    def __init__(self, targets: Sequence[Target], settings: LossSettings, beta: float, *, critic_only: bool) -> None:
-        self._settings, self._beta = settings, beta
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        settings: LossSettings,
+        beta: float,
+        *,
+        loss_func: LossHook | None,
+        skips_zero_advantages: bool,
+        critic_only: bool,
+    ) -> None:
+        self._settings, self._beta, self._loss_func = settings, beta, loss_func
+        self._built_in = Hook(partial(clipped_loss, settings=settings))
         lengths = torch.tensor([target.episode.num_actions for target in targets])
         limit = settings.normalizer_length or settings.max_completion_length
-        needed = [index for index, target in enumerate(targets) if self._has_gradient(target)]
+        skips = skips_zero_advantages and not settings.entropy_coef
+        needed = [index for index, target in enumerate(targets) if not (skips and _has_no_signal(target))]
         self._targets = [targets[index] for index in needed]
         self._weights = losses.action_weights(lengths, settings.normalizer, limit)[needed].float()
         self.episodes = [target.episode for target in self._targets]
         self.trains_policy = not critic_only
         self.trains_critic = any(target.returns is not None for target in targets)
-        self.needs_entropy = settings.entropy_coef > 0
+        self.needs_entropy = settings.entropy_coef > 0 or (loss_func is not None and loss_func.takes("entropies"))
+        self._failure: HookError | None = None
 
-    def _has_gradient(self, target: Target) -> bool:
-        regularised = self._settings.entropy_coef > 0 or target.reference_logprobs is not None
-        return regularised or target.returns is not None or bool(torch.as_tensor(target.advantages).any())
+    def raise_any_failure(self) -> None:
+        """A failure of `loss_func` waits for this call, since other ranks wait for this one inside the passes."""
+        if self._failure is not None:
+            raise self._failure
 
     def sums(self, indices: Sequence[int], outputs: Outputs) -> dict[str, Tensor]:
         """The "loss" of these episodes under whichever heads gave `outputs`, and sums over actions for the metrics."""
@@ -69,41 +115,75 @@ class Objective:
         old = _joined([target.old_logprobs for target in targets], logprobs, lengths)
         # Given text has no sampler to correct for.
         sampled = _joined([target.episode.logprobs or None for target in targets], old, lengths)
-        by_sequence = settings.importance_sampling_level == "sequence"
-        surrogate = losses.clipped_surrogate(
-            logprobs,
-            old,
-            _joined([target.advantages for target in targets], logprobs, lengths),
-            trust_region=settings.trust_region,
-            epsilon=settings.epsilon,
-            epsilon_high=settings.epsilon_high,
-            max_ratio=settings.max_ratio,
-            sequences=torch.repeat_interleave(lengths).to(logprobs.device) if by_sequence else None,
+        record = {"approx_kl": losses.k3(old, logprobs), _SAMPLER_GAP: (old - sampled).abs()}
+        advantages = _joined([target.advantages for target in targets], logprobs, lengths)
+        if any(target.teacher_logprobs is not None for target in targets):
+            # As an advantage, the negated gap has the gradient of KL(policy || teacher) at the action's state.
+            gap = old - _joined([target.teacher_logprobs for target in targets], old, lengths)
+            advantages, record["teacher_kl"] = advantages - settings.teacher_coef * gap, gap
+        reference = None
+        if targets[0].reference_logprobs is not None:
+            reference = _joined([target.reference_logprobs for target in targets], logprobs, lengths)
+            record |= {"kl": losses.k3(old, reference), _REPLY_KL: old - reference}
+        terms = self._surrogate(
+            logprobs=logprobs,
+            old_logprobs=old,
+            advantages=advantages,
+            reference_logprobs=reference,
+            entropies=entropies,
+            sequences=_sequences(lengths, logprobs.device),
+            log_metric=partial(_log_metric, record, logprobs),
         )
-        terms = surrogate.loss
-        record = {
-            "approx_kl": losses.k3(old, logprobs),
-            "clipped_low": surrogate.clipped_low,
-            "clipped_high": surrogate.clipped_high,
-            "sampler_gap": (old - sampled).abs(),
-        }
         if settings.sampler_correction_cap is not None:
             terms = terms * losses.sampler_correction(old, sampled, settings.sampler_correction_cap)
         if entropies is not None and settings.entropy_coef:
             terms = terms - settings.entropy_coef * entropies
-        if targets[0].reference_logprobs is not None:
-            reference = _joined([target.reference_logprobs for target in targets], logprobs, lengths)
-            record |= {"kl": losses.k3(old, reference), "reply_kl": old - reference}
-            if settings.kl_in == "loss":
-                terms = terms + self._beta * losses.kl_loss(logprobs, old, reference)
+        if reference is not None and settings.kl_in == "loss":
+            terms = terms + self._beta * losses.kl_loss(logprobs, old, reference)
         return terms, record
+
+    def _surrogate(self, **available: Any) -> Tensor:
+        if self._loss_func is None:
+            return self._built_in.call(available)
+        if self._failure is None:
+            try:
+                return self._loss_func.terms(available)
+            except HookError as error:
+                self._failure = error
+        return 0 * available["logprobs"]
 
     def _value_terms(self, targets: Sequence[Target], values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         lengths = torch.tensor([target.episode.num_actions for target in targets])
         old_values = _joined([target.old_values for target in targets], values, lengths)
         returns = _joined([target.returns for target in targets], values, lengths)
         errors, clipped = losses.value_loss(values, old_values, returns, self._settings.cliprange_value)
-        return self._settings.vf_coef * errors, {"value_loss": errors, "clipped_values": clipped}
+        return self._settings.vf_coef * errors, {"value_loss": errors, "clip_ratio/value_mean": clipped}
+
+
+def _has_no_signal(target: Target) -> bool:
+    others = target.reference_logprobs, target.teacher_logprobs, target.returns
+    return all(other is None for other in others) and not torch.as_tensor(target.advantages).any()
+
+
+def ignores_zero_advantages(loss_func: LossHook, targets: Sequence[Target], device: torch.device) -> bool:
+    """Whether those of the targets that have nothing but advantages of 0 are without a gradient under `loss_func`."""
+    episodes = [target.episode for target in targets if _has_no_signal(target)]
+    if not episodes or not all(episode.logprobs for episode in episodes):
+        return False
+    logprobs = torch.tensor([*episode.logprobs for episode in episodes], device=device)
+    lengths = torch.tensor([episode.num_actions for episode in episodes])
+    return loss_func.is_flat_without_advantage(logprobs, _sequences(lengths, device))
+
+
+def _sequences(lengths: Tensor, device: torch.device) -> Tensor:
+    """[actions], the index of each one's episode."""
+    return torch.repeat_interleave(lengths).to(device)
+
+
+def _log_metric(record: dict[str, Tensor], like: Tensor, name: str, values: Tensor | float) -> None:
+    if name in record or name in ("loss", *_COUNTS):
+        raise ValueError(f"the metric {name!r} is logged already")
+    record[name] = torch.as_tensor(values).to(like).expand_as(like)
 
 
 def _joined(parts: Sequence[Tensor | Sequence[float] | float | None], fallback: Tensor, lengths: Tensor) -> Tensor:
@@ -114,35 +194,20 @@ def _joined(parts: Sequence[Tensor | Sequence[float] | float | None], fallback: 
     return torch.where(missing, fallback.detach(), joined)
 
 
-_PER_ACTION = {
-    "kl": "kl",
-    "approx_kl": "approx_kl",
-    "clipped_low": "clip_ratio/low_mean",
-    "clipped_high": "clip_ratio/high_mean",
-    "sampler_gap": "sampling/sampling_logp_difference/mean",
-    "value_loss": "value_loss",
-    "clipped_values": "clip_ratio/value_mean",
-}
-
-
 def summarise(sums: Mapping[str, float], actions: int, episodes: int) -> dict[str, float]:
     """Metrics from `Objective.sums`, added up over micro-batches and ranks."""
-    metrics = {name: sums[key] / actions for key, name in _PER_ACTION.items() if key in sums}
-    if "approx_kl" in sums:
-        metrics["clip_ratio/region_mean"] = (sums["clipped_low"] + sums["clipped_high"]) / actions
-    if "reply_kl" in sums:
-        metrics["kl_per_reply"] = sums["reply_kl"] / episodes
-    return {"loss": sums.get("loss", 0.0), **metrics, "actions": actions, "episodes": episodes}
+    means = {name: total / (episodes if name == _REPLY_KL else actions) for name, total in sums.items()}
+    return means | {"loss": sums.get("loss", 0.0), "actions": actions, "episodes": episodes}
 
 
 def combine(minibatches: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """The means of several results of `summarise`, each over whatever that metric is a mean of."""
 
     def mean(name: str) -> float:
-        unit = "episodes" if name == "kl_per_reply" else "actions"
+        unit = "episodes" if name == _REPLY_KL else "actions"
         weights = [1 if name == "loss" else each[unit] for each in trained]
-        return sum(each[name] * weight for each, weight in zip(trained, weights)) / sum(weights)
+        return fmean([each.get(name, 0.0) for each in trained], weights)
 
     trained = [each for each in minibatches if each["actions"]]
-    names = [name for name in trained[0] if name not in ("actions", "episodes")] if trained else []
+    names = dict.fromkeys(name for each in trained for name in each if name not in _COUNTS)
     return {"loss": 0.0} | {name: mean(name) for name in names}

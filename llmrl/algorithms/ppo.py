@@ -1,47 +1,55 @@
 """PPO: a token's baseline is a critic's value of the text before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from llmrl.advantages import gae, length_adaptive_lambda, whiten
-from llmrl.algorithms.algorithm import Algorithm, Measure, episode_ends
+from llmrl.advantages import gae, length_adaptive_lambda
+from llmrl.algorithms.algorithm import Algorithm, Rewarded, last_action
+from llmrl.algorithms.teacher import require_same_tokens
 from llmrl.config import PPOConfig
+from llmrl.config.ppo import Lambda
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.network import Network
-from llmrl.types import Group, Target
+from llmrl.types import Target
+
+
+def group_gae(token_rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, lam: Lambda) -> Sequence[Tensor]:
+    """[actions] for each episode."""
+    lengths = torch.tensor([*map(len, values)])
+    joined, ends = torch.cat([*values]), torch.cat([last_action(len(own)) for own in values])
+    # The reward has judged a truncated reply as it stands, so that ends the episode as much as EOS does.
+    next_values = joined.roll(-1).masked_fill(ends, 0)
+    decay = length_adaptive_lambda(lengths.double()).repeat_interleave(lengths) if lam == "adaptive" else lam
+    return gae(torch.cat([*token_rewards]), joined, next_values, ends, gamma, decay).split(lengths.tolist())
 
 
 class PPO(Algorithm):
     config: PPOConfig
+    estimator_options = ("lam",)
 
-    def targets(self, groups: Sequence[Group], beta: float, measure: Measure) -> tuple[list[Target], dict[str, float]]:
-        config = self.config
-        measured, rewards = self.trained_episodes(groups, beta, measure)
-        if not measured:
-            return [], {}
-        lengths = [each.episode.num_actions for each in measured]
-        ends = episode_ends(lengths)
-        values = torch.cat([each.values for each in measured if each.values is not None]).double()
-        # The reward has judged a truncated reply as it stands, so that ends the episode as much as EOS does.
-        next_values = values.roll(-1).masked_fill(ends, 0)
+    def estimator(self, groups: Sequence[Rewarded]) -> Callable[..., Any]:
+        return partial(group_gae, gamma=self.config.gamma, lam=self.config.lam)
 
-        sizes = torch.tensor(lengths)
-        lam = (
-            length_adaptive_lambda(sizes.double()).repeat_interleave(sizes) if config.lam == "adaptive" else config.lam
-        )
-        advantages = gae(rewards, values, next_values, ends, config.gamma, lam)
-        returns = values + gae(rewards, values, next_values, ends, config.gamma, config.critic_lam)
-        if config.whiten_advantages:
-            advantages = whiten(advantages)
+    @property
+    def whitens(self) -> bool:
+        return self.config.whiten_advantages
 
-        metrics = {"value_mean": float(values.mean())}
+    def with_returns(self, targets: list[Target], groups: Sequence[Rewarded]) -> tuple[list[Target], dict[str, float]]:
+        rewards, values = [*group.token_rewards for group in groups], [*group.signals["values"] for group in groups]
+        errors = torch.cat([*group_gae(rewards, values, self.config.gamma, self.config.critic_lam)])
+        returns = torch.cat(values) + errors
+        metrics = {"value_mean": float(torch.cat(values).mean())}
         if (variance := returns.var(correction=0)) > 1e-12:
-            metrics["explained_variance"] = float(1 - (returns - values).var(correction=0) / variance)
-        parts = zip(measured, advantages.split(lengths), returns.split(lengths))
-        return [each.target(own_advantages, own_returns) for each, own_advantages, own_returns in parts], metrics
+            metrics["explained_variance"] = float(1 - errors.var(correction=0) / variance)
+        return [
+            replace(target, returns=own) for target, own in zip(targets, returns.split([*map(len, values)]))
+        ], metrics
 
     @property
     def needs_policy(self) -> bool:
@@ -63,9 +71,8 @@ class PPO(Algorithm):
             critic = policy.fork("critic")
             critic.add_value_head()
             return critic
-        source = ModelSource(self.config.critic_model)
-        if not tokenizer.get_vocab().items() <= source.tokenizer().get_vocab().items():
-            raise UsageError(f"critic_model reads the policy's token ids, but {source.name} has another vocabulary.")
+        source = ModelSource(self.config.critic_model, self.config.trust_kwargs)
+        require_same_tokens("critic_model", source, tokenizer)
         classifier = source.load_classifier(policy.dtype, policy.device)
         head = getattr(classifier, "score", None)
         if head is None or head.out_features != 1:

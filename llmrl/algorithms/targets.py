@@ -39,28 +39,30 @@ def checked_targets(targets: Sequence[Target], *, has_critic: bool) -> list[Targ
         raise UsageError("Targets with returns train a critic, and only a PPOConfig gives the session one.")
     if len(with_returns) > 1:
         raise UsageError("Some of these targets have returns and some have none. Pass them in separate calls.")
-    names = [field.name for field in fields(Target)[1:]]
-    return [
-        replace(target, **{name: _per_action(target, name, index) for name in names})
-        for index, target in enumerate(listed)
-    ]
+    return [replace(target, **_tensors(target, index)) for index, target in enumerate(listed)]
 
 
-def _per_action(target: Target, name: str, index: int) -> Any:
-    given, count = getattr(target, name), target.episode.num_actions
-    if given is None and name != "advantages":
-        return None
+def _tensors(target: Target, index: int) -> dict[str, Any]:
+    given = {field.name: getattr(target, field.name) for field in fields(Target)[1:]}
+    return {
+        name: per_action(value, target.episode, f"Target {index}: {name}", UsageError)
+        for name, value in given.items()
+        if value is not None or name == "advantages"
+    }
+
+
+def per_action(given: Any, episode: Episode, what: str, error: type[Exception]) -> Tensor:
+    """A finite tensor of [actions] on the CPU, from a number or a tensor that `what` describes."""
+    count = episode.num_actions
     try:
         values: Tensor = torch.as_tensor(given).detach().float().cpu()
     except TypeError, ValueError, RuntimeError:
-        raise UsageError(f"Target {index}: {name} must be a number or a tensor, not {given!r:.60}.") from None
+        raise error(f"{what} must be a number or a tensor, not {given!r:.60}.") from None
     if values.shape not in ((), (count,)):
-        raise UsageError(
-            f"Target {index}: {name} has shape {list(values.shape)}, but its episode has {count} actions. "
+        raise error(
+            f"{what} has shape {list(values.shape)}, but its episode has {count} actions. "
             "Give one number, or one for each action."
         )
     if not values.isfinite().all():
-        raise UsageError(
-            f"Target {index}: {name} is not finite. Dividing by the deviation of a tied group is a common cause."
-        )
+        raise error(f"{what} is not finite. Dividing by the deviation of a tied group is a common cause.")
     return values.expand(count)

@@ -4,6 +4,7 @@ import argparse
 import glob
 import json
 import re
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from llmrl.config import GRPOConfig, PPOConfig, TrainingConfig
-from llmrl.config.options import refuse_unknown, type_name
+from llmrl.config.options import bad_values, declared_types, refuse, type_name, unknown_names
 from llmrl.errors import UsageError
 from llmrl.redaction import HIDDEN
 from llmrl.runs.settings_file import is_resolved
@@ -33,7 +34,15 @@ INPUTS: Extra = {
     "eval_dataset": (list[str] | str | None, "Held-out prompts, in the same forms."),
     "tools": (list[str] | str | None, "Functions that the model may call, each as file.py:function."),
     "environment_factory": (dict[str, str] | str | None, "Makes each episode's environment: file.py:Class."),
+    "advantage_func": (str | None, "Your own advantages for each group, as file.py:function."),
+    "loss_func": (str | None, "Your own loss term for each token, as file.py:function."),
+    "teacher_model": (
+        str | None,
+        "A frozen model to distil from, with the same vocabulary. Rewards are then optional.",
+    ),
 }
+# An evaluation has no use for these.
+TRAINING_ONLY = ("advantage_func", "loss_func", "teacher_model")
 
 
 # Unquoted text, and then a # that does not look like a comment's: those follow a full stop or two spaces.
@@ -87,8 +96,8 @@ def _flag_names(flags: list[str]) -> list[str]:
     return [match[1] for flag in flags if (match := re.match(r"--(\w[\w-]*)", flag)) and match[1] != "help"]
 
 
-def _join_lists(flags: list[str], options: Extra) -> list[str]:
-    """Lets `--option a b` stand for `--option '[a, b]'`."""
+def _grouped(flags: list[str], options: Extra) -> list[list[str]]:
+    """Each flag with its value. Lets `--option a b` stand for `--option '[a, b]'`."""
     groups: list[list[str]] = []
     for flag in flags:
         if flag.startswith("--") or not groups:
@@ -102,7 +111,7 @@ def _join_lists(flags: list[str], options: Extra) -> list[str]:
         )
         if any(kind.startswith("list") for kind in kinds) and (len(values) > 1 or bare):
             values = [f"[{', '.join(values)}]" if "list[float]" in kinds else json.dumps(values)]
-        joined += [flag, *values]
+        joined.append([flag, *values])
     return joined
 
 
@@ -126,16 +135,19 @@ def parse(
     The file's inputs are looked for in `paths_from` first.
     """
     own = INPUTS | extra
+    kinds = declared_types(config_class)
     options = own | {
-        field.name: (field.type, f"{field.metadata['help']} (default: {yaml.safe_dump([field.default])[2:-1]})")
+        field.name: (kinds[field.name], f"{field.metadata['help']} (default: {yaml.safe_dump([field.default])[2:-1]})")
         for field in fields(config_class)
     }
     settings, flags = _split_config(argv)
     if paths_from is not None:
         settings |= {name: _rooted(settings[name], paths_from) for name in INPUTS if name in settings}
     flagged = _flag_names(flags)
+    if command == "eval":
+        settings = {name: value for name, value in settings.items() if name not in ("peft_config", *TRAINING_ONLY)}
     for name, value in settings.items():
-        if ", passed in Python>" in str(value) and name not in flagged and (name, command) != ("peft_config", "eval"):
+        if ", passed in Python>" in str(value) and name not in flagged:
             advice = "Give it as a flag" if name in options else "Describe it with use_peft and the lora_ options"
             raise UsageError(f"The run's {name} was passed in Python, so its config cannot name it. {advice}.")
         if HIDDEN in str(value) and name not in flagged:
@@ -143,8 +155,9 @@ def parse(
     settings.pop("peft_config", None)
     if is_resolved(settings):
         settings.pop("overwrite_output_dir", None)  # Format 1 saved that consent.
-    refuse_unknown([*settings, *flagged], options)
-    flags = _join_lists(flags, options)
+    problems = unknown_names([*settings, *flagged], options)
+    settings = {name: value for name, value in settings.items() if name in options}
+    groups = [group for group in _grouped(flags, options) if {*_flag_names(group[:1])} <= options.keys()]
 
     parser = ArgumentParser(
         prog=f"llmrl {command}",
@@ -159,14 +172,24 @@ def parse(
         metavar = "VALUE" if name in own else re.sub(r" |\[.*\]", "", type_name(kind))
         kind = _text_or_null if kind == str | None else kind
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
-    try:
-        filed, typed = parser.parse_object(settings, defaults=False), parser.parse_args(flags, defaults=False)
-    except ArgumentError as error:
-        raise UsageError(_shorten(str(error), options)) from error
+
+    def read(method: Callable[..., Any], parts: list[Any]) -> dict[str, Any]:
+        """One option at a time, since jsonargparse stops at the first fault."""
+        found = {}
+        for part in parts:
+            try:
+                found |= method(part, defaults=False).as_dict()
+            except ArgumentError as error:
+                problems.append(_shorten(str(error), options))
+        return found
+
+    typed = read(parser.parse_args, groups)
+    filed = read(parser.parse_object, [{name: value} for name, value in settings.items()])
     # A preset among the flags is a flag for each of its settings.
-    presets = getattr(config_class, "presets", {})
+    presets = config_class.presets
     replaced = {*presets.get(typed["preset"], ()), *presets.get(filed.get("preset"), ())} if "preset" in typed else ()
-    values = {name: value for name, value in filed.as_dict().items() if name not in replaced} | typed.as_dict()
+    values = {name: value for name, value in filed.items() if name not in replaced} | typed
+    refuse([*problems, *bad_values(config_class, values)])
     given = {name: values.pop(name, None) for name in own}
     return given, config_class(**values)
 

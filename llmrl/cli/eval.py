@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from llmrl.cli.arguments import config_class_for, parse
+from llmrl.cli.arguments import TRAINING_ONLY, config_class_for, parse
 from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.errors import UsageError
 from llmrl.runs import settings_file
@@ -37,6 +37,7 @@ def main(argv: list[str]) -> None:
     origin = settings_file.working_directory(file) if run and file else None
     given, config = parse("eval", _DESCRIPTION, config_class_for(argv), _EXTRA, argv, paths_from=origin)
     baseline, output, *_ = map(given.pop, _EXTRA)
+    given = {name: value for name, value in given.items() if name not in TRAINING_ONLY}
     quiet_loading()
     display, before = Display(), None
     if run is not None and not any(flag.partition("=")[0] == "--model" for flag in argv):

@@ -50,10 +50,6 @@ class GRPOConfig(TrainingConfig):
     def _contradictions(self) -> list[tuple[bool, str]]:
         return [
             (
-                self.compares_groups and self.num_generations < 2,
-                "GRPO compares the completions of one prompt, so num_generations must be at least 2.",
-            ),
-            (
                 self.advantage != "group_mean" and self.scale_rewards == "batch",
                 f"scale_rewards applies to advantage=group_mean, not {self.advantage}.",
             ),

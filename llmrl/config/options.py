@@ -5,16 +5,21 @@ import difflib
 import math
 import operator
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from types import UnionType
-from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin
+from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get_type_hints
 
+lazy import yaml
+
+from llmrl.config.flags import Flag, Text, Unset
 from llmrl.errors import UsageError
 
 _BATCH_ADVICE = (
     "set prompts_per_step (over all devices) and num_generations for the batch, and max_tokens_per_batch for memory"
 )
-_SAMPLING_ADVICE = (
+SAMPLING_ADVICE = (
     "training scores tokens under the full distribution, so sampling from a cut one would bias the gradient; "
     "lower temperature instead, or set eval_top_k and eval_top_p for evaluation"
 )
@@ -23,9 +28,9 @@ _TRL_ADVICE = {
     "gradient_accumulation_steps": _BATCH_ADVICE,
     "generation_batch_size": _BATCH_ADVICE,
     "steps_per_generation": "set num_minibatches",
-    "top_k": _SAMPLING_ADVICE,
-    "top_p": _SAMPLING_ADVICE,
-    "min_p": _SAMPLING_ADVICE,
+    "top_k": SAMPLING_ADVICE,
+    "top_p": SAMPLING_ADVICE,
+    "min_p": SAMPLING_ADVICE,
     "loss_type": "set preset, or trust_region and normalizer",
     "bf16": "set precision",
     "fp16": "set precision to bf16 or fp32",
@@ -43,8 +48,33 @@ _TRL_ADVICE = {
     "remove_unused_columns": "rewards always get every column",
     "reward_processing_classes": "pass llmrl.RewardModel(model, tokenizer) as the reward",
     "tokenizer": "pass it as processing_class",
+    "warmup_ratio": "set warmup_steps, which below 1 is a share of the run",
+    "hub_token": "log in with `hf auth login` or set HF_TOKEN, so that no file holds the token",
+    "optimizers": "the optimizer is AdamW, with adam_beta1, adam_beta2, adam_epsilon and lr_scheduler_type",
+    "rollout_func": "use tools or environment_factory, or write the loop on llmrl.Session",
 }
-_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
+_BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+_NEAR = 0.82  # A slip of one letter in six passes; another word after the same first word does not.
+
+
+class Rules(str):
+    """An option's help text, with its limits. HfArgumentParser would refuse them as metadata of their own."""
+
+    bounds: Mapping[str, float] = {}
+    free_on_resume = False
+
+
+def rules_of(field: dataclasses.Field) -> Rules:
+    """A field that a user's subclass declares has none."""
+    text = field.metadata.get("help", "")
+    return text if isinstance(text, Rules) else Rules(text)
+
+
+@cache
+def declared_types(config_class: type) -> dict[str, Any]:
+    """By option. HfArgumentParser rewrites `Field.type`, to `int` from `int | None` for one."""
+    hints = get_type_hints(config_class)
+    return {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
 
 
 def option(
@@ -54,34 +84,47 @@ def option(
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
+    below: float | None = None,
     free_on_resume: bool = False,
 ) -> Any:
     """A documented field. `free_on_resume` marks one that a resumed run may change.
 
     The bounds of a list hold for each item. A number must be finite, unless `at_most` is `math.inf`.
     """
-    bounds = {words: bound for words, bound in zip(_BOUNDS, (at_least, above, at_most)) if bound is not None}
+    rules, limits = Rules(help), (at_least, above, at_most, below)
+    rules.bounds = {words: bound for words, bound in zip(_BOUNDS, limits) if bound is not None}
+    rules.free_on_resume = free_on_resume
+    # The parsers give booleans actions of their own.
     return dataclasses.field(
-        default=default, metadata={"help": help, "bounds": bounds, "free_on_resume": free_on_resume}
+        default=default, metadata={"help": rules} | ({} if isinstance(default, bool) else {"action": Flag})
     )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """' Did you mean ...?', or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=_NEAR)
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def refuse_unknown(
+def refuse(problems: Sequence[str], title: str = "") -> None:
+    """Raises one error for all of them, so that one edit can fix them all."""
+    if len(problems) == 1 and not title:
+        raise UsageError(problems[0])
+    if problems:
+        raise UsageError("\n- ".join([title or f"There are {len(problems)} problems with the options:", *problems]))
+
+
+def unknown_names(
     names: Iterable[str], known: Collection[str], advice: Mapping[str, str] = _TRL_ADVICE, command: str = "llmrl grpo"
-) -> None:
+) -> list[str]:
     """`advice` says what to do instead of passing another library's option. `command --help` lists the known ones."""
-    for name in names:
-        if name in known:
-            continue
-        if name in advice:
-            raise UsageError(f"{name} is not an option here: {advice[name]}.")
-        raise UsageError(f"Unknown option {name}.{suggestion(name, known) or f' `{command} --help` lists them.'}")
+    return [
+        f"{name} is not an option here: {advice[name]}."
+        if name in advice
+        else f"Unknown option {name}.{suggestion(name, known) or f' `{command} --help` lists them.'}"
+        for name in dict.fromkeys(names)
+        if name not in known
+    ]
 
 
 def _unaliased(kind: Any) -> Any:
@@ -115,17 +158,47 @@ def type_name(kind: Any) -> str:
     return kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
 
 
-def _check_field(field: dataclasses.Field, value: Any) -> None:
-    bounds = field.metadata["bounds"]
-    if isinstance(value, float) and value == bounds.get("at most") == math.inf:
+def bad_values(config_class: Any, values: Mapping[str, Any]) -> Iterator[str]:
+    """What is wrong with each of `values` that is an option of the class."""
+    for field in dataclasses.fields(config_class):
+        if field.name in values:
+            yield from _faults(
+                field.name, values[field.name], declared_types(config_class)[field.name], rules_of(field)
+            )
+
+
+def _faults(name: str, value: Any, kind: Any, rules: Rules) -> Iterator[str]:
+    if isinstance(value, float) and value == rules.bounds.get("at most") == math.inf:
         return
-    if not _has_type(value, field.type):
-        raise UsageError(f"{field.name} must be {type_name(field.type)}, not {value!r}.")
+    if not _has_type(value, kind):
+        yield f"{name} must be {type_name(kind)}, not {value!r}."
+        return
     many = isinstance(value, list | tuple)
-    for words, bound in bounds.items():
+    for words, bound in rules.bounds.items():
         for item in value if many else [value]:
             if isinstance(item, int | float) and not _BOUNDS[words](item, bound):
-                raise UsageError(f"{'Each of ' if many else ''}{field.name} must be {words} {bound}, not {item!r}.")
+                yield f"{'Each of ' if many else ''}{name} must be {words} {bound}, not {item!r}."
+                return
+
+
+def _readings(text: Text) -> Iterator[Any]:
+    if text in ("null", "None"):
+        yield None
+    yield str(text)
+    for read in (int, float, yaml.safe_load):
+        with suppress(ValueError, yaml.YAMLError):
+            yield read(text)
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    """Text from a parser, or a list of such, as the first reading that has the type `kind`."""
+    if isinstance(value, Text):
+        readings = [*_readings(value), *([each] for each in _readings(value))]
+    elif isinstance(value, list) and value and all(isinstance(item, Text) for item in value):
+        readings = [[*map(str, value)], [_typed(item, float) for item in value]]
+    else:
+        return value
+    return next((each for each in readings if _has_type(each, kind)), readings[0])
 
 
 def _plain(value: Any, kind: Any = None) -> Any:
@@ -143,7 +216,7 @@ class Checked(type):
     """Checks a dataclass's arguments, and lays them over the class's `presets[preset]`.
 
     A subclass that only changes a default, as in `gamma: float = 0.97`, keeps that option's help and bounds.
-    A class may set its own `advice` and `command`, for `refuse_unknown`.
+    A class may set its own `advice` and `command`, for `unknown_names`.
     """
 
     advice: Mapping[str, str] = _TRL_ADVICE
@@ -159,11 +232,13 @@ class Checked(type):
     def __call__(cls: Any, **given: Any) -> Any:
         if "copied_from" in given:
             given = _without_copied_defaults(given)
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        refuse_unknown(given, fields, cls.advice, cls.command)
-        given = {name: _plain(value, fields[name].type) for name, value in given.items()}
-        for name, value in given.items():
-            _check_field(fields[name], value)
+        kinds = declared_types(cls)
+        given = {
+            name: _plain(_typed(value, kinds[name]), kinds[name]) if name in kinds else value
+            for name, value in given.items()
+            if not isinstance(value, Unset)
+        }
+        refuse([*unknown_names(given, kinds, cls.advice, cls.command), *bad_values(cls, given)])
         preset = cls.presets[given["preset"]] if given.get("preset") else {}
         config = type.__call__(cls, **{**preset, **given})
         object.__setattr__(config, "given", frozenset(given))

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from llmrl.config.options import option
 from llmrl.config.training import TrainingConfig
 
+type Lambda = float | Literal["adaptive"]
+
 
 def _with_default(name: str, default: Any) -> Any:
     shared = next(field for field in fields(TrainingConfig) if field.name == name)
@@ -30,7 +32,7 @@ class PPOConfig(TrainingConfig):
     vf_coef: float = option(0.1, "Weight of the value loss.", above=0)
     cliprange_value: float | None = option(0.2, "How far a step may move a value; null for no clipping.", above=0)
     gamma: float = option(1.0, "Discount for each token.", at_least=0, at_most=1)
-    lam: float | Literal["adaptive"] = option(
+    lam: Lambda = option(
         0.95, "GAE's lambda for the policy. adaptive is 1 - 1 / (0.05 x length).", at_least=0, at_most=1
     )
     critic_lam: float = option(1.0, "GAE's lambda for the critic's targets.", at_least=0, at_most=1)

@@ -4,8 +4,7 @@ import re
 from dataclasses import InitVar, dataclass, fields
 from typing import Any, ClassVar, Literal
 
-from llmrl.config.options import Checked, option
-from llmrl.errors import UsageError
+from llmrl.config.options import Checked, option, refuse, rules_of
 from llmrl.redaction import redacted
 
 MAX_GENERATIONS, MAX_EPISODES = 2**14, 2**20  # for one prompt, and in one rollout
@@ -15,6 +14,9 @@ _LOST_BACKSLASH = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\r(?!\n)|\t(?:ext[a-
 
 Precision = Literal["auto", "bf16", "fp32"]
 Tracker = Literal["none", "tensorboard", "trackio", "wandb"]
+# HfArgumentParser refuses these unions, unless they are aliases.
+type Trackers = Tracker | list[Tracker]
+type Names = str | list[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class TrainingConfig(metaclass=Checked):
     # Not an option. Through it, `Checked` tells what `dataclasses.replace` has changed from what it has only copied.
     copied_from: InitVar[Any] = property(lambda self: self)
     given: ClassVar[frozenset[str]]  # the options that the user set
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
 
     # The run
     output_dir: str = option("runs/llmrl", "Folder for metrics, checkpoints and the model.", free_on_resume=True)
@@ -33,7 +36,13 @@ class TrainingConfig(metaclass=Checked):
     seed: int = option(42, "Decides data order, samples, minibatches and a new adapter.", at_least=0)
     save_steps: int = option(50, "Steps between checkpoints; 0 for none.", at_least=0, free_on_resume=True)
     save_total_limit: int | None = option(2, "Checkpoints to keep.", at_least=1, free_on_resume=True)
-    report_to: Tracker | list[Tracker] = option("none", "Trackers that also get the metrics.", free_on_resume=True)
+    report_to: Trackers = option("none", "Trackers that also get the metrics.", free_on_resume=True)
+    run_name: str | None = option(None, "For trackers and the model card; the folder's if unset.", free_on_resume=True)
+    push_to_hub: bool = option(False, "Upload the final model and its card to the hub.", free_on_resume=True)
+    hub_model_id: str | None = option(None, "The repository; output_dir's name if unset.", free_on_resume=True)
+    hub_private_repo: bool | None = option(
+        True, "Whether a new repository is private; null leaves that to the hub.", free_on_resume=True
+    )
 
     # Data
     dataset_config: str | None = option(None, "Subset of a hub dataset.", free_on_resume=True)
@@ -97,13 +106,18 @@ class TrainingConfig(metaclass=Checked):
     kl_in: Literal["loss", "reward"] = option("loss", "Where the KL term goes.")
     adaptive_kl_target: float | None = option(None, "Steer beta towards this KL, in nats a reply.", above=0)
     entropy_coef: float = option(0.0, "Coefficient of the entropy bonus.", at_least=0)
+    teacher_coef: float = option(1.0, "Weight of teacher_model's term in each token's advantage.", above=0)
 
     # Optimisation
     learning_rate: float | None = option(
         None, "AdamW's rate. If unset, 1e-5 x min(1, 768 / hidden size), and 20 times that for an adapter.", at_least=0
     )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
-    warmup_steps: int = option(0, "Steps over which the rate rises from 0.", at_least=0)
+    warmup_steps: float = option(0, "Steps over which the rate rises from 0; below 1, a share of the run.", at_least=0)
+    schedule_by_update: bool = option(False, "The schedule and warmup_steps count optimizer updates, not steps.")
+    adam_beta1: float = option(0.9, "AdamW's decay of its mean gradient.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "AdamW's decay of its mean squared gradient.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Added to AdamW's denominator.", above=0)
     weight_decay: float = option(0.0, "AdamW's decay, on matrices only.", at_least=0)
     max_grad_norm: float = option(1.0, "Gradients are scaled down to this norm; 0 for never.", at_least=0)
     num_iterations: int = option(1, "Epochs over each rollout.", at_least=1, at_most=1000)
@@ -114,13 +128,16 @@ class TrainingConfig(metaclass=Checked):
 
     # The model and its memory
     model_init_kwargs: dict[str, Any] | None = option(None, "Passed to from_pretrained.")
+    trust_remote_code: bool = option(
+        False, "Run the code that comes with model, teacher_model and critic_model.", free_on_resume=True
+    )
     precision: Precision = option(
         "auto", "Of the arithmetic; trained weights are fp32. auto is bf16 where it is fast.", free_on_resume=True
     )
     use_peft: bool = option(False, "Train a LoRA adapter.")
     lora_r: int = option(16, "The adapter's rank.", at_least=1, at_most=8192)
     lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_r.", at_least=1)
-    lora_target_modules: str | list[str] | None = option(
+    lora_target_modules: Names = option(
         None, "Modules that get an adapter; if unset, the language model's plain linear layers."
     )
     gradient_checkpointing: bool = option(False, "Recompute layers to save memory.", free_on_resume=True)
@@ -132,7 +149,7 @@ class TrainingConfig(metaclass=Checked):
     )
 
     # vLLM
-    vllm_server_base_url: str | list[str] | None = option(
+    vllm_server_base_url: Names = option(
         None, "Generate through this vLLM server, or these, instead of the built-in engine.", free_on_resume=True
     )
     vllm_weights_dir: str | None = option(
@@ -156,9 +173,7 @@ class TrainingConfig(metaclass=Checked):
     keep_best: bool = option(False, "Keep the model with the best evaluation in best/.", free_on_resume=True)
 
     def __post_init__(self, copied_from: Any) -> None:
-        for broken, reason in self._contradictions():
-            if broken:
-                raise UsageError(reason)
+        refuse([reason for broken, reason in self._contradictions() if broken])
 
     def _contradictions(self) -> list[tuple[bool, str]]:
         episodes = self.prompts_per_step * self.num_generations
@@ -212,12 +227,30 @@ class TrainingConfig(metaclass=Checked):
 
     def fixed_options(self) -> dict[str, Any]:
         """Those that decide what is learned, as text without secrets. `model_init_kwargs` may name a rank's device."""
-        names = [field.name for field in fields(self) if not field.metadata["free_on_resume"]]
+        names = [field.name for field in fields(self) if not rules_of(field).free_on_resume]
         return {name: repr(redacted(getattr(self, name))) for name in names if name != "model_init_kwargs"}
+
+    def chose(self, name: str) -> bool:
+        """Whether this option differs from what its default and any preset would make it."""
+        preset = self.presets.get(getattr(self, "preset", ""), {})
+        return getattr(self, name) != preset.get(name, getattr(type(self), name))
+
+    @property
+    def trust_kwargs(self) -> dict[str, Any]:
+        return {"trust_remote_code": True} if self.trust_remote_code else {}
+
+    @property
+    def loading_kwargs(self) -> dict[str, Any]:
+        """For the policy's `from_pretrained`."""
+        return (self.model_init_kwargs or {}) | self.trust_kwargs
 
     @property
     def updates_per_step(self) -> int:
         return self.num_iterations * self.num_minibatches
+
+    @property
+    def schedule_points_per_step(self) -> int:
+        return self.updates_per_step if self.schedule_by_update else 1
 
     @property
     def compares_groups(self) -> bool:

@@ -1,4 +1,4 @@
-"""Where the weights live under FSDP2: each rank holds a slice of the policy, the reference and the critic."""
+"""Where the weights live under FSDP2: each rank holds a slice of the policy and of every other network."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -42,8 +42,8 @@ class ShardedWeights:
     """While training runs, the user's model is a shell. A rollout gathers the policy, and then lets it go."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
-        if quantized_layers(model):
-            raise UsageError("A quantized base cannot be sharded. Launch with recipes/accelerate/ddp.yaml.")
+        if quantized_layers(model) or (networks.teacher and quantized_layers(networks.teacher.model)):
+            raise UsageError("A quantized base or teacher cannot be sharded. Launch with recipes/accelerate/ddp.yaml.")
         self._ranks, self.version = ranks, 0
         self._mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         self._own = dict(without_wrapper(model).named_parameters())

@@ -104,14 +104,20 @@ class Evaluation:
             interval = f" (95%: {low:{form}} to {high:{form}})" if low is not None else ""
             return "none" if mean is None else f"{mean:{form}}{interval}"
 
-        yield f"{title}, on {len(self.groups)} held-out prompts: reward {estimate('reward', '.3f')}"
-        if baseline is not None:
+        # Distillation may have no rewards.
+        is_scored = "teacher_kl" not in self.logged or metrics["eval_reward"] is not None
+        results = [f"reward {estimate('reward', '.3f')}"] if is_scored else []
+        if "teacher_kl" in self.logged:
+            results.append(f"KL to the teacher {self.logged['teacher_kl']:.3g} nats a token")
+        yield f"{title}, on {len(self.groups)} held-out prompts: {', '.join(results)}"
+        if baseline is not None and is_scored:
             yield f"  change on the same prompts: {estimate('reward_change', '+.3f')}"
         # Right and wrong mean little for a reward that comes in fine shades.
         verdicts = {next(iter(score.terms.values()), None) for group in self.groups for score in group.scores}
-        graded = all(verdict is None or verdict.is_integer() for verdict in verdicts)
-        shown = OUTCOMES if graded else ("truncated", "unscored")
-        yield "  " + ", ".join(f"{name} {metrics[f'eval_{name}']:.1%}" for name in shown)
+        graded = is_scored and all(verdict is None or verdict.is_integer() for verdict in verdicts)
+        if is_scored:
+            shown = OUTCOMES if graded else ("truncated", "unscored")
+            yield "  " + ", ".join(f"{name} {metrics[f'eval_{name}']:.1%}" for name in shown)
         if (size := len(self.groups[0].episodes)) > 1 and graded:
             yield f"  pass@1 {estimate('pass@1', '.1%')}, pass@{size} {estimate(f'pass@{size}', '.1%')}"
         for group in self.groups[:samples]:
@@ -119,4 +125,4 @@ class Evaluation:
             question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
             replies = " -> ".join(repr(str(turn["content"])[:200]) for turn in episode.messages[:7])
             label = self.outcome(episode, score) if graded or score.reward is None else f"{score.reward:.3g}"
-            yield f"  {question[-100:]!r} -> {replies} [{label}]"
+            yield f"  {question[-100:]!r} -> {replies}" + (f" [{label}]" if is_scored else "")

@@ -18,14 +18,28 @@ _MAX_NON_FINITE_IN_A_ROW = 3
 @dataclass(frozen=True)
 class OptimizerSettings:
     lr_scheduler_type: str
-    warmup_steps: int
+    warmup_steps: float
     max_steps: int | None
+    schedule_points_per_step: int
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
     weight_decay: float
     max_grad_norm: float
 
     def __post_init__(self) -> None:
         if self.lr_scheduler_type != "constant" and self.max_steps is None:
             raise UsageError(f"lr_scheduler_type={self.lr_scheduler_type} needs max_steps, where the rate reaches 0.")
+        if 0 < self.warmup_steps < 1 and self.max_steps is None:
+            raise UsageError("warmup_steps below 1 is a share of max_steps, which is not set.")
+
+    @property
+    def schedule_length(self) -> int:
+        return (self.max_steps or 0) * self.schedule_points_per_step
+
+    @property
+    def warmup_length(self) -> int:
+        return math.ceil(self.warmup_steps * self.schedule_length) if self.warmup_steps < 1 else int(self.warmup_steps)
 
 
 def _role(name: str) -> str:
@@ -46,10 +60,12 @@ class Optimizer:
                 for is_matrix in (True, False)
                 if (members := [master for master in masters if (master.dim() > 1) == is_matrix])
             ],
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            eps=settings.adam_epsilon,
             fused=True,
         )
         kind = settings.lr_scheduler_type.replace("constant", "constant_with_warmup")
-        self.scheduler = get_scheduler(kind, self.adamw, settings.warmup_steps, settings.max_steps)
+        self.scheduler = get_scheduler(kind, self.adamw, settings.warmup_length, settings.schedule_length)
         self.updates_begun = 0
         self._non_finite = 0
 
@@ -71,7 +87,11 @@ class Optimizer:
 
     def seek(self, finished_steps: int) -> None:
         """Sets the rates for the step after these."""
-        self.scheduler.last_epoch = finished_steps - 1
+        self.scheduler.last_epoch = finished_steps * self._settings.schedule_points_per_step - 1
+        self.advance()
+
+    def advance(self) -> None:
+        """Moves one point along the schedule."""
         # torch takes a schedule that moves before the first update for a mistake, but a resumed run's does.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self.scheduler.step()
@@ -79,7 +99,7 @@ class Optimizer:
     def update(self) -> dict[str, float]:
         """Applies the gradients, unless there are none or they are not finite. `grad_norm` is before clipping."""
         settings = self._settings
-        if settings.lr_scheduler_type != "constant" and self.scheduler.last_epoch >= (settings.max_steps or 0):
+        if settings.lr_scheduler_type != "constant" and self.scheduler.last_epoch >= settings.schedule_length:
             raise UsageError(f"The {settings.lr_scheduler_type} schedule ended at max_steps={settings.max_steps}.")
         self._weights.sum_gradients()
         # Each role is clipped alone, or the value head's large early gradients would shrink the policy's.

@@ -59,7 +59,7 @@ class ModelSource:
         self._base: str | None = None
         self._processor_files: dict[str, bytes] = {}
         if self._loaded is not None:
-            if self._kwargs:
+            if self._kwargs.keys() - {"trust_remote_code"}:
                 raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
             if hasattr(model, "peft_config") and not hasattr(model, "get_base_model"):
                 raise UsageError(

@@ -173,6 +173,7 @@ class Networks:
     policy: Network
     reference: Network | None
     critic: Network | None  # one with a trunk of its own
+    teacher: Network | None = None
 
     @property
     def trained(self) -> dict[str, Network]:
@@ -188,7 +189,7 @@ class Networks:
         if checkpointing or any(getattr(layer, "gradient_checkpointing", False) for layer in self.policy.layers):
             for network in self.trained.values():
                 network.checkpoint_layers()
-        networks = [network for network in (self.policy, self.reference, self.critic) if network]
+        networks = [network for network in (self.policy, self.reference, self.critic, self.teacher) if network]
         kinds = {kind for network in networks for kind in network.traits.attention.values()}
         layout_class = choose_layout(kinds, self.policy.dtype, device)
         for network in networks:

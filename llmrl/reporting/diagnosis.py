@@ -32,8 +32,8 @@ _WARNINGS = {
 
 
 class Diagnosis:
-    def __init__(self, compares_groups: bool) -> None:
-        self._compares_groups = compares_groups
+    def __init__(self, compares_groups: bool, may_learn_from_ties: bool = False) -> None:
+        self._compares_groups, self._may_learn_from_ties = compares_groups, may_learn_from_ties
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_PATIENCE)
         self._first_entropy: float | None = None
         self._said: set[str] = set()
@@ -42,7 +42,9 @@ class Diagnosis:
     def observe(self, metrics: Mapping[str, Any], sample: str, error: str | None = None) -> list[str]:
         """Warnings that this step brings. Each kind is given once."""
         self._recent.append(metrics)
-        self._unscored_steps = self._unscored_steps + 1 if metrics["reward"] is None else 0
+        # In a run without rewards, only an environment's failure leaves an episode unscored.
+        is_unscored = metrics["reward"] is None if "reward" in metrics else metrics.get("episodes/ended_by_error") == 1
+        self._unscored_steps = self._unscored_steps + 1 if is_unscored else 0
         self._error = error or "every reward returned None"
         self._first_entropy = self._first_entropy or metrics["entropy"]
         symptoms = self._symptoms() | {"error": error is not None}
@@ -61,17 +63,22 @@ class Diagnosis:
 
         return {
             "empty": self._recent[-1]["completions/trained"] == 0,
-            "tied": lasting(lambda step: not has_signal(step, self._compares_groups)),
-            "truncated": lasting(lambda step: step["completions/clipped_ratio"] > 0.5),
+            "tied": lasting(self._is_stuck_on_ties),
+            "truncated": lasting(lambda step: "reward" in step and step["completions/clipped_ratio"] > 0.5),
             "entropy": lasting(lambda step: step["entropy"] < _COLLAPSED_ENTROPY_SHARE * (self._first_entropy or 0)),
             "kl": lasting(lambda step: step.get("kl", 0) > _RUNAWAY_KL),
             "critic": lasting(_critic_is_noise),
         }
 
+    def _is_stuck_on_ties(self, metrics: Mapping[str, Any]) -> bool:
+        if "reward" not in metrics or (self._may_learn_from_ties and metrics["grad_norm"]):
+            return False
+        return not has_signal(metrics, self._compares_groups)
+
 
 def _critic_is_noise(metrics: Mapping[str, Any]) -> bool:
     # Once rewards hardly vary, any critic explains little of them, and does no harm.
-    spread, squared_error = metrics["reward_std"], 2 * metrics.get("value_loss", 0)
+    spread, squared_error = metrics.get("reward_std") or 0, 2 * metrics.get("value_loss", 0)
     return bool(spread) and metrics.get("explained_variance", 0) < -3 and squared_error > 4 * spread**2
 
 

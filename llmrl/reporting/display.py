@@ -9,6 +9,7 @@ from typing import Any
 from llmrl.progress import Screen
 
 _COLUMNS = {
+    "teacher KL": ("teacher_kl", ".3g"),
     "length": ("completions/mean_length", ".0f"),
     "truncated": ("completions/clipped_ratio", ".0%"),
     "entropy": ("entropy", ".2f"),
@@ -34,10 +35,12 @@ class Display:
         self.say(f"Warning: {text}", style="yellow")
 
     def step(self, metrics: Mapping[str, Any], total: int) -> None:
-        step, reward = metrics["step"], metrics["reward"]
+        step, reward = metrics["step"], metrics.get("reward")
         self._durations.append(metrics["step_time"])
         left = timedelta(seconds=round(fmean(self._durations) * (total - step)))
-        lead = f"reward {'-' if reward is None else format(reward, '.3f')}  {left} left  step {step}/{total}"
+        lead = f"{left} left  step {step}/{total}"
+        if "reward" in metrics:
+            lead = f"reward {'-' if reward is None else format(reward, '.3f')}  {lead}"
         rest = "  ".join(f"{label} {metrics[key]:{form}}" for label, (key, form) in _COLUMNS.items() if key in metrics)
         self._screen.progress(lead, f"{rest}  {metrics['step_time']:.1f} s", step, total)
 

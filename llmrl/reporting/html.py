@@ -21,7 +21,15 @@ Record = dict[str, Any]
 _MAX_POINTS = 250
 _MAX_GROUPS = 24
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8a5cc2")  # Mostly Okabe-Ito.
-_FIRST_METRICS = ("reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", "completions/mean_length")
+_FIRST_METRICS = (
+    "reward",
+    "reward_std",
+    "frac_reward_zero_std",
+    "teacher_kl",
+    "entropy",
+    "kl",
+    "completions/mean_length",
+)
 _BOUNDS = ("_low", "_high")
 _PHASES = ("rollout", "reward", "targets", "update", "sync")
 

@@ -21,16 +21,23 @@ def reward_terms(groups: Sequence[Group]) -> dict[str, float]:
     return {f"rewards/{name}/mean": fmean(values) for name, values in terms.items() if values}
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
-    episodes = [episode for group in groups for episode in group.episodes]
-    rewards = scored(score.reward for group in groups for score in group.scores)
-    lengths = [episode.num_actions for episode in episodes]
+def _reward_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+    given = [score.reward for group in groups for score in group.scores]
+    rewards = scored(given)
     return {
         "reward": fmean(rewards) if rewards else None,
         "reward_std": stdev(rewards) if len(rewards) > 1 else None,
         **reward_terms(groups),
-        "rewards/unscored": len(episodes) - len(rewards),
+        "rewards/unscored": len(given) - len(rewards),
         "frac_reward_zero_std": fmean(group.is_tied for group in groups),
+    }
+
+
+def rollout_metrics(groups: Sequence[Group], *, has_rewards: bool = True) -> dict[str, float | None]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    lengths = [episode.num_actions for episode in episodes]
+    return {
+        **(_reward_metrics(groups) if has_rewards else {}),
         # The mean surprise of sampled tokens estimates entropy without bias, and covers groups that are not trained on.
         "entropy": -sum(sum(episode.logprobs) for episode in episodes) / max(sum(lengths), 1),
         "completions/mean_length": fmean(lengths),

@@ -16,6 +16,7 @@ from llmrl.errors import UsageError
 @dataclass(frozen=True)
 class TrackedRun:
     folder: Path
+    name: str
     run_id: str
     finished_steps: int
     settings: Mapping[str, Any]  # without secrets
@@ -45,7 +46,7 @@ def _tensorboard(run: TrackedRun) -> _Tracker:
 def _wandb(run: TrackedRun) -> _Tracker:
     # Its metadata would hold the command line, with any key that was typed there.
     settings = wandb.Settings(x_disable_meta=True)
-    tracked = wandb.init(project="llmrl", name=run.folder.name, id=run.run_id, resume="allow", settings=settings)
+    tracked = wandb.init(project="llmrl", name=run.name, id=run.run_id, resume="allow", settings=settings)
     tracked.config.update(dict(run.settings), allow_val_change=True)
     # Its own count of steps only grows, so it would drop those that are taken again after a kill.
     tracked.define_metric("*", step_metric="step")
@@ -53,7 +54,7 @@ def _wandb(run: TrackedRun) -> _Tracker:
 
 
 def _trackio(run: TrackedRun) -> _Tracker:
-    name = f"{run.folder.name}-{run.run_id}"
+    name = f"{run.name}-{run.run_id}"
     tracked = trackio.init(project="llmrl", name=name, resume="allow", config=dict(run.settings))
     return _Tracker(tracked.log, tracked.finish)
 

@@ -21,7 +21,7 @@ from llmrl.learner.optimizer import Optimizer
 from llmrl.models.network import Networks
 from llmrl.models.saving import load_weights, save_pretrained
 from llmrl.models.witness import check_witness, write_witness
-from llmrl.runs.files import among_others, whole_or_nothing
+from llmrl.runs.files import CARD, among_others, whole_or_nothing
 from llmrl.runs.identity import trained_fingerprint
 from llmrl.runs.state import OPTIMIZER_FILE, STATE_FILE, State
 
@@ -58,7 +58,12 @@ class Store:
         gathered = ((name, self._weights.whole(tensor.detach())) for name, tensor in tensors.items())
         return {name: tensor.cpu().contiguous() for name, tensor in gathered if self._ranks.is_main}
 
-    def _write(self, place: AbstractContextManager[Path], add_state: Callable[[Path], None] | None = None) -> None:
+    def _write(
+        self,
+        place: AbstractContextManager[Path],
+        card: str | None = None,
+        add_state: Callable[[Path], None] | None = None,
+    ) -> None:
         critic = self._whole(self._critic)
 
         def write() -> None:
@@ -66,6 +71,8 @@ class Store:
                 save_pretrained(self._model, folder, original_names=add_state is None)
                 self._tokenizer.save_pretrained(folder)
                 write_witness(self._model, folder)
+                if card:
+                    (folder / CARD).write_text(card, encoding="utf-8")
                 if critic:
                     save_file(critic, folder / _CRITIC)
                 if add_state:
@@ -78,17 +85,17 @@ class Store:
         if path.resolve() in self.origins:
             raise UsageError(f"{path} holds the model that training started from. Save to another folder.")
 
-    def save_model(self, path: Path, step: int | None = None) -> None:
+    def save_model(self, path: Path, step: int | None = None, card: str | None = None) -> None:
         """To a folder of the user's, which may hold other files."""
         self._refuse_origin(path)
         if self._ranks.on_main((path / STATE_FILE).exists):
             raise UsageError(f"{path} is a checkpoint. Save to another folder.")
-        self._write(among_others(path, step))
+        self._write(among_others(path, step), card)
 
-    def replace_model(self, path: Path, step: int) -> None:
+    def replace_model(self, path: Path, step: int, card: str | None = None) -> None:
         """To one of a run's own folders, all at once."""
         self._refuse_origin(path)
-        self._write(whole_or_nothing(path, step))
+        self._write(whole_or_nothing(path, step), card)
 
     def save_checkpoint(self, path: Path, state: State) -> None:
         moments = self._whole(
@@ -103,7 +110,7 @@ class Store:
             save_file(moments, folder / OPTIMIZER_FILE)
             replace(state, weights=trained_fingerprint(self._model)).write(folder)
 
-        self._write(whole_or_nothing(path, state.position.step), add_state)
+        self._write(whole_or_nothing(path, state.position.step), add_state=add_state)
 
     def load_checkpoint(self, path: Path, *, same_model: bool = True) -> None:
         """Without `same_model`, the frozen weights have been changed on purpose."""

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from llmrl.errors import RunError, UsageError
 
-MANIFEST = "llmrl_manifest.json"
+MANIFEST, CARD = "llmrl_manifest.json", "README.md"
 _MODEL_FILES = (
     "config.json",
     "adapter_config.json",
@@ -97,12 +97,19 @@ def holds_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MANIFEST, "config.json", "adapter_config.json"))
 
 
+def _own_files(folder: Path, manifest: dict[str, Any] | None) -> set[str]:
+    """Those that llmrl may replace. A model card that has been edited is the user's."""
+    listed = manifest["files"] if manifest else {}
+    is_edited = CARD in listed and (folder / CARD).is_file() and _checksum(folder / CARD) != listed[CARD]
+    return {MANIFEST, *listed} - ({CARD} if is_edited else set())
+
+
 def discard(folder: Path, heir: Path) -> None:
     """Deletes what llmrl wrote in `folder`. Whatever the user has added there moves to `heir`."""
     names, manifest = _files(folder), read_manifest(folder)
-    ours = {MANIFEST, *(manifest["files"] if manifest else filter(_is_of_format_1, names))}
+    ours = _own_files(folder, manifest) if manifest else {MANIFEST, *filter(_is_of_format_1, names)}
     if manifest is None and "adapter_config.json" in ours:
-        ours.add("README.md")  # peft's model card
+        ours.add(CARD)  # peft's
     for name in sorted(names, key=MANIFEST.__eq__):
         if name in ours:
             (folder / name).unlink()
@@ -160,7 +167,7 @@ def whole_or_nothing(path: Path, step: int | None) -> Iterator[Path]:
 @contextmanager
 def among_others(path: Path, step: int | None) -> Iterator[Path]:
     """A folder to write into, whose files then join those in `path`. They replace only what llmrl wrote there."""
-    ours = {MANIFEST, *(read_manifest(path) or {"files": ()})["files"]}
+    ours = _own_files(path, read_manifest(path))
 
     def refuse(names: list[str]) -> None:
         if names:
@@ -171,7 +178,7 @@ def among_others(path: Path, step: int | None) -> Iterator[Path]:
     with _staged(staging, path):
         yield staging
         taken = [name for name in _files(staging) if name not in ours and (path / name).exists()]
-        refuse([name for name in taken if name != "README.md" and not filecmp.cmp(staging / name, path / name, False)])
+        refuse([name for name in taken if name != CARD and not filecmp.cmp(staging / name, path / name, False)])
         for name in taken:
             (staging / name).unlink()
         _seal(staging, step)

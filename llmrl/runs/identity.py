@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llmrl.algorithms.algorithm import Setup
 from llmrl.config import TrainingConfig
-from llmrl.config.options import suggestion
+from llmrl.config.options import rules_of, suggestion
 from llmrl.config.training import REWARD_MODEL_BETA
 from llmrl.data.schedule import digest
 from llmrl.envs.world import World
@@ -81,6 +82,17 @@ def code_identity(rewards: Sequence[Reward], specs: Any, world: World | None) ->
     }
 
 
+def method_identity(setup: Setup, teacher_fingerprint: str | None) -> Inputs:
+    hooks = {"advantage_func": setup.advantage_func, "loss_func": setup.loss_func}
+    return {
+        "teacher_model": {"teacher_model": teacher_fingerprint} if teacher_fingerprint else {},
+        **{
+            role: {role: digest(hook.name), **outline(hook.name, hook.function, {})} if hook else {}
+            for role, hook in hooks.items()
+        },
+    }
+
+
 def format_1_identity(model: Any, rewards: Sequence[Reward], eval_tasks: Sequence[Task]) -> Format1Inputs:
     """What format 1 would have recorded, where it did so in another way."""
     weights = list(model.named_parameters())
@@ -110,21 +122,22 @@ class Identity:
     config: TrainingConfig
     inputs: Inputs
     format_1_inputs: Format1Inputs
+    has_reference: bool
 
     def state(self, position: Position, run_id: str) -> State:
         options = _options(asdict(self.config) | {"overwrite_output_dir": False})
         return State(type(self.config).__name__, position, options, self.inputs, run_id, None)
 
     def resumed(
-        self, path: Path, state: State, allowed: Collection[str], *, reward_failed: bool
+        self, path: Path, state: State, allowed: Collection[str], *, failed: Collection[str]
     ) -> tuple[Identity, Position, list[Change]]:
-        """What goes on from `state`, and what has changed on purpose. A reward that has failed may be repaired."""
+        """What goes on from `state`, and what has changed on purpose. Inputs that have `failed` may be repaired."""
         if state.trainer != type(self.config).__name__:
             raise UsageError(f"{path} was written under a {state.trainer}, not a {type(self.config).__name__}.")
         identity = self._with_original_start(state)
         changes = [*self._changed_options(state), *identity.changed_inputs(state)]
-        is_repair = reward_failed and not any(change.description.startswith(_REWARD_NAMES) for change in changes)
-        refused = [c for c in changes if c.name not in allowed and not (is_repair and c.name == "reward_funcs")]
+        repaired = {*failed} - {change.name for change in changes if change.description.startswith(_REWARD_NAMES)}
+        refused = [change for change in changes if change.name not in (*allowed, *repaired)]
         if fixed := [change for change in changes if change.name in _NEVER_CHANGED]:
             raise UsageError(
                 f"Cannot resume from {path}: {'; '.join(change.description for change in fixed)}. Undo that, or start "
@@ -152,14 +165,15 @@ class Identity:
     def _with_original_start(self, state: State) -> Identity:
         """Without a reference, the checkpoint's own weights serve as well, as in a model that was trained in place."""
         own = self.inputs["model"]
-        if self.config.beta or state.weights is None or own[_TRAINED] != state.weights:
+        if self.has_reference or state.weights is None or own[_TRAINED] != state.weights:
             return self
         return replace(self, inputs=self.inputs | {"model": own | {_TRAINED: state.identity["model"][_TRAINED]}})
 
     def with_unknowns_of(self, state: State) -> Identity:
         """What was an empty container at the start is a reward's state, whatever it holds by now."""
         inputs = {
-            name: now | {what: None for what, stored in state.identity[name].items() if stored is None and what in now}
+            name: now
+            | {what: None for what, stored in state.identity.get(name, {}).items() if stored is None and what in now}
             for name, now in self.inputs.items()
         }
         return replace(self, inputs=inputs)
@@ -171,7 +185,7 @@ class Identity:
         is_same_adapter = state.identity["peft_config"] == self.inputs["peft_config"]
         if is_same_adapter and [before["lora_target_modules"], now["lora_target_modules"]] == ["all-linear", None]:
             before["lora_target_modules"] = None
-        for name in (option.name for option in options if not option.metadata["free_on_resume"]):
+        for name in (option.name for option in options if not rules_of(option).free_on_resume):
             if before[name] != now[name]:
                 is_new_default = (name, before[name], now[name]) == ("beta", 0, REWARD_MODEL_BETA)
                 hint = " (as by default with a reward model, unless you set beta=0)" if is_new_default else ""
@@ -179,14 +193,14 @@ class Identity:
 
     def changed_inputs(self, state: State) -> Iterator[Change]:
         for name, now in self.inputs.items():
-            before = state.identity[name]
-            if state.format_version > 1:
+            before = state.identity.get(name, {})
+            if state.format_version > 1 or not before:
                 pairs = {what: (before.get(what, ""), now.get(what, "")) for what in now | before}
                 differing = [what for what, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
             else:
                 ((what, stored),) = before.items()
                 possible = self.format_1_inputs.get(name, {now.get(what)})
                 differing = [] if possible is None or stored in possible else [what]
-            # Where the rewards are others, all else about them is too.
-            for what in differing[:1] if _REWARD_NAMES in differing else differing:
+            # Where the functions are others, all else about them is too.
+            for what in differing[:1] if {_REWARD_NAMES, name} & {*differing} else differing:
                 yield Change(name, f"{what} {'are' if what == _TRAINED else 'is'} not the same")

@@ -1,7 +1,7 @@
 """A run while it trains: where it stands, and what it writes and shows on the way."""
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.errors import RewardError
+from llmrl.errors import HookError, RewardError
 from llmrl.evaluation.results import Evaluation
 from llmrl.progress import expendable_output
 from llmrl.reporting.diagnosis import Diagnosis
@@ -24,18 +24,27 @@ from llmrl.runs.signals import Interrupts
 from llmrl.runs.state import Position, State
 from llmrl.types import Group, Target
 
-_REWARD_FAILED = "a reward failed"
+# The event that each kind of error leaves, and the inputs that may then be repaired before a resume.
+_FAILURES: dict[type[Exception], tuple[str, tuple[str, ...]]] = {
+    RewardError: ("a reward failed", ("reward_funcs",)),
+    HookError: ("a hook failed", ("advantage_func", "loss_func")),
+}
+
+type Card = Callable[[int, Sequence[Mapping[str, Any]]], str]  # a model card, from the step and the evaluations so far
 
 
 class Run:
     """Every rank has one, and makes the same calls. Only rank 0 writes."""
 
-    def __init__(self, identity: Identity, store: Store, ranks: Ranks, total_steps: int) -> None:
+    def __init__(
+        self, identity: Identity, store: Store, ranks: Ranks, total_steps: int, diagnosis: Diagnosis, card: Card
+    ) -> None:
         self._identity, self._store, self._ranks, self._total_steps = identity, store, ranks, total_steps
         self._config = config = identity.config
         self._folder, self._trackers = RunFolder(config.output_dir), Trackers(config.report_to)
         self.display = Display(enabled=ranks.is_main)
-        self._diagnosis = Diagnosis(config.compares_groups)
+        self._diagnosis, self._card = diagnosis, card
+        self.evaluations: list[dict[str, Any]] = []
         self._interrupts = Interrupts(noted_only=ranks.size > 1)
         self.position = Position(beta=config.beta)
         self._run_id = secrets.token_hex(4)
@@ -80,18 +89,22 @@ class Run:
             for change in changes:
                 self.display.say(f"Going on although {change}.")
             folder.write_settings(settings)
-            self._trackers.start(TrackedRun(folder.path, self._run_id, step, settings))
+            self._trackers.start(TrackedRun(folder.path, name, self._run_id, step, settings))
 
+        name = self._config.run_name or folder.path.name
         self._ranks.on_main(begin)
+        if start.continues:
+            self.evaluations = self._ranks.on_main(lambda: list(folder.read("evaluations")))
 
     def _load(self, start: Start, allowed: Collection[str]) -> list[str]:
         """Returns what has changed on purpose."""
         assert start.checkpoint is not None
         state = self._ranks.on_main(partial(State.read, start.checkpoint))
         events = self._ranks.on_main(lambda: list(self._folder.read("events")) if start.continues else [])
-        failed = any(each.get("event") == _REWARD_FAILED and each["step"] >= state.position.step for each in events)
+        recent = {each.get("event") for each in events if each["step"] >= state.position.step}
+        failed = [*inputs for event, inputs in _FAILURES.values() if event in recent]
         self._identity, self.position, changes = self._ranks.together(
-            partial(self._identity.resumed, start.checkpoint, state, allowed, reward_failed=failed)
+            partial(self._identity.resumed, start.checkpoint, state, allowed, failed=failed)
         )
         same_model = not {change.name for change in changes} & {"model", "model_init_kwargs"}
         self._store.load_checkpoint(start.checkpoint, same_model=same_model)
@@ -150,11 +163,12 @@ class Run:
         self.display.say("\n".join(evaluation.describe(title, position.baseline)))
 
         reward, best = metrics["eval_reward"], position.best_reward
+        self.evaluations.append(metrics)
         with self._interrupts.held():
             if reward is not None and (best is None or reward > best):
                 best = reward
                 if self._config.keep_best:
-                    self._store.replace_model(self._folder.home / "best", position.step)
+                    self._save_model(self._folder.home / "best")
             self._ranks.on_main(lambda: self._folder.append("evaluations", metrics))
             baseline = position.baseline if position.step else evaluation.prompt_rewards
             self.position = replace(position, baseline=baseline, best_reward=best, evaluated_step=position.step)
@@ -179,16 +193,18 @@ class Run:
         self.display.close()
         with self._interrupts.held():
             self._take_over_folder()
-            self._store.replace_model(self._folder.path / "final", self.position.step)
+            self._save_model(self._folder.path / "final")
         self.display.say(f"The trained model is in {self._folder.path / 'final'}.")
+
+    def _save_model(self, path: Path) -> None:
+        self._store.replace_model(path, self.position.step, self._card(self.position.step, self.evaluations))
 
     def _rescue(self, error: BaseException) -> None:
         """Keeps the finished steps, if the weights are still those of the last one."""
-        if isinstance(error, RewardError) and self._ranks.is_main:
-            with suppress(OSError):
-                self._folder.append(
-                    "events", {"step": self.position.step, "event": _REWARD_FAILED, "error": str(error)}
-                )
+        for kind, (event, _) in _FAILURES.items():
+            if isinstance(error, kind) and self._ranks.is_main:
+                with suppress(OSError):
+                    self._folder.append("events", {"step": self.position.step, "event": event, "error": str(error)})
         mid_update = self._store.updates_begun != self._settled_updates
         if mid_update or not self._ranks.all_have(error) or not self._config.save_steps or not self.owns_folder:
             return

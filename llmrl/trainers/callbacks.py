@@ -21,11 +21,12 @@ class _Arguments:
     metric_for_best_model, greater_is_better, eval_strategy = "eval_reward", True, "steps"
     load_best_model_at_end = False
 
-    def __init__(self, config: Any) -> None:
-        self._config = config
+    def __init__(self, config: Any, given: Any) -> None:
+        self._config, self._given = config, given
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
+        """A callback from a TRL script may read options that only TRL's config has."""
+        return getattr(self._config if hasattr(self._config, name) else self._given, name)
 
 
 class Callbacks:
@@ -33,13 +34,14 @@ class Callbacks:
         self,
         callbacks: Sequence[Any],
         config: Any,
+        given_config: Any,
         state: TrainerState,
         model: Any,
         tokenizer: Any,
         optimizer: Optimizer,
         ranks: Ranks,
     ) -> None:
-        self._arguments, self._state, self._ranks = _Arguments(config), state, ranks
+        self._arguments, self._state, self._ranks = _Arguments(config, given_config), state, ranks
         self._given = {"model": model, "processing_class": tokenizer}
         self._given |= {"optimizer": optimizer.adamw, "lr_scheduler": optimizer.scheduler}
         optimizer.adamw.register_step_pre_hook(lambda *_: self.call("on_pre_optimizer_step"))

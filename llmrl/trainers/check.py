@@ -1,9 +1,10 @@
 """Finds out in about one step whether a run can learn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ from llmrl.types import Episode
 
 _GOLD_ROWS, _CHEATED_ROWS = 64, 16
 _MAX_SAMPLER_GAP = 0.2
+_MIN_TEACHER_KL = 1e-4
 
 
 def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
@@ -34,13 +36,17 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     experience = trainer.loop.explore(position)
     yield Finding("ok", f"The first prompt, as the model reads it:\n{experience.groups[0].opening.rendered}")
     yield Finding("ok", f"A reply: {experience.groups[0].episodes[0].text[:300]!r}")
-    yield from _signal(trainer, experience)
+    if trainer.loop.algorithm.setup.has_rewards:
+        yield from _signal(trainer, experience)
+    yield from _endings(experience)
     yield from _cheats(trainer, experience)
     yield from _agreement(trainer, [episode for episode in experience.groups[0].episodes if episode.num_actions][:4])
 
     _, metrics = trainer.loop.learn(position, experience)
     if metrics.get("updates_not_finite"):
         yield Finding("FAIL", "The gradient is not finite. Check the scale of the rewards, or set precision to fp32.")
+    elif trainer.loop.algorithm.setup.may_learn_from_ties:
+        yield from _other_signal(trainer, metrics)
     seconds = sum(experience.stopwatch.seconds.values())
     whole = timedelta(seconds=round(seconds * trainer.state.max_steps))
     caveat = "" if metrics["updates"] else " No update ran, so a real step takes more of both."
@@ -94,6 +100,18 @@ def _cheats(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
             yield from cheater.findings(reward)
 
 
+def _other_signal(trainer: Trainer, metrics: Mapping[str, Any]) -> Iterator[Finding]:
+    """With a teacher or a hook, only the gradient can tell whether there is anything to learn from."""
+    is_flat = not metrics["grad_norm"] and not trainer.loop.algorithm.warms_up(1)
+    if (divergence := metrics.get("teacher_kl")) is not None:
+        is_copy = abs(divergence) < _MIN_TEACHER_KL
+        text = f"The KL to the teacher is about {divergence:.3g} nats a token"
+        yield Finding("warn", f"{text}, so it has nothing to teach.") if is_copy else Finding("ok", f"{text}.")
+        is_flat |= is_copy and not ("reward" in metrics and has_signal(metrics, trainer.args.compares_groups))
+    if is_flat:
+        yield Finding("FAIL", "The step had no gradient to speak of: there is no signal.")
+
+
 def _signal(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
     metrics = experience.metrics
     summary = f"The mean reward is {metrics['reward']:.3f}" if metrics["reward"] is not None else "Nothing was scored"
@@ -101,11 +119,18 @@ def _signal(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
         summary += f", and {1 - metrics['frac_reward_zero_std']:.0%} of groups have rewards that differ"
     if not has_signal(metrics, trainer.args.compares_groups):
         advice = "Check that the reward finds the answer in the reply, or try easier prompts or more of them a step."
-        yield Finding("FAIL", f"{summary}: there is no signal. {advice}")
+        if trainer.loop.algorithm.setup.may_learn_from_ties:
+            yield Finding("warn", f"{summary}, so the rewards tell no reply from another. {advice}")
+        else:
+            yield Finding("FAIL", f"{summary}: there is no signal. {advice}")
     elif not experience.targets:
         yield Finding("FAIL", f"{summary}, but mask_truncated_completions leaves nothing to train on.")
     else:
         yield Finding("ok", f"{summary}.")
+
+
+def _endings(experience: Experience) -> Iterator[Finding]:
+    metrics = experience.metrics
     truncated = metrics["completions/clipped_ratio"]
     yield Finding("warn" if truncated > 0.5 else "ok", f"{truncated:.0%} of replies are truncated.")
     if "episodes/mean_turns" in metrics:

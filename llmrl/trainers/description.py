@@ -31,8 +31,10 @@ def summary(args: TrainingConfig, session: Session, survey: Survey, steps: int, 
         f"in {str(policy.dtype).removeprefix('torch.')} on {session.ranks.size} x {policy.device.type}."
     ]
     if preset := getattr(args, "preset", None):
-        names = dict.fromkeys(name for settings in getattr(args, "presets", {}).values() for name in settings)
+        names = dict.fromkeys(name for settings in args.presets.values() for name in settings)
         lines.append(f"Preset {preset}: " + ", ".join(f"{name}={getattr(args, name)}" for name in names))
+    if session.networks.teacher:
+        lines.append(f"Distilling from a teacher, with teacher_coef={args.teacher_coef:g}.")
     if args.beta and has_reward_model:
         lines.append(f"A KL term of beta={args.beta:g} holds the policy near its start.")
     if survey.evaluated:

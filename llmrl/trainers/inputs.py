@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from llmrl.algorithms.algorithm import Setup
+from llmrl.algorithms.hooks import ADVANTAGE_ARGUMENTS, AdvantageHook, LossHook
+from llmrl.algorithms.teacher import teacher_source
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
 from llmrl.data.layouts import CONVERSATION_COLUMNS
@@ -30,9 +33,13 @@ class Inputs:
         processing_class: Any = None,
         tools: Any = None,
         environment_factory: Any = None,
+        *,
+        advantage_func: Any = None,
+        loss_func: Any = None,
+        teacher_model: Any = None,
     ) -> None:
         self._config = config
-        self.source = ModelSource(model, config.model_init_kwargs)
+        self.source = ModelSource(model, config.loading_kwargs)
         self.chat = ChatFormat(self.source.tokenizer(processing_class), config.chat_template_kwargs)
         self.rewards = load_rewards(reward_funcs, config.reward_weights)
         self.world = None
@@ -43,8 +50,13 @@ class Inputs:
             if self.world.has_tools:
                 self.chat.require_tools()
         self._has_environment = environment_factory is not None
-        if not self.rewards and not (self.world and self.world.gives_rewards):
+        has_rewards = bool(self.rewards or (self.world and self.world.gives_rewards))
+        self.teacher = None
+        if teacher_model is not None:
+            self.teacher = teacher_source(teacher_model, self.source, self.chat.tokenizer, config.trust_kwargs)
+        elif not has_rewards:
             raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")
+        self.setup = Setup(AdvantageHook.of(advantage_func), LossHook.of(loss_func), bool(self.teacher), has_rewards)
         self.scorer = Scorer(self.rewards, config.reward_timeout, config.max_reward_failure_rate)
 
     @property
@@ -53,9 +65,16 @@ class Inputs:
 
     def _open(self, source: Any, name: str, split: str, streaming: bool) -> tuple[Any, TaskReader]:
         config = self._config
+        pointing = "To point it at another column, use `columns` beside its `name`."
         columns = [
-            (name, required, reward.name) for reward in self.rewards for name, required in reward.columns.items()
+            (name, required, f"The reward {reward.name} reads it. {pointing}")
+            for reward in self.rewards
+            for name, required in reward.columns.items()
         ]
+        if (hook := self.setup.advantage_func) and name == "train_dataset":
+            advice = f"{hook} reads it, since it is none of {', '.join(ADVANTAGE_ARGUMENTS)}."
+            columns += [(*column, advice) for column in hook.other_arguments(ADVANTAGE_ARGUMENTS).items()]
+        contexts = (context_length(source.config) for source in (self.source, self.teacher) if source)
         wanted = {
             config.prompt_column,
             *CONVERSATION_COLUMNS,
@@ -74,14 +93,14 @@ class Inputs:
         return rows, TaskReader(
             source if isinstance(source, str) else name,
             self.chat,
-            context_length(self.source.config),
+            min(filter(None, contexts), default=None),
             config.max_completion_length,
             prompt_column=config.prompt_column,
             prompt_template=config.prompt_template,
             system_prompt=config.system_prompt,
             as_chat=config.as_chat or self.world is not None,
             skip_long_prompts=config.skip_long_prompts,
-            needed_columns=[(name, f"The reward {user}") for name, required, user in columns if required],
+            needed_columns=[(name, advice) for name, required, advice in columns if required],
             tools_for=self.world.schemas if self.world else lambda row: (),
         )
 

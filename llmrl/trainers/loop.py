@@ -8,12 +8,14 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from llmrl.algorithms import Algorithm
 from llmrl.algorithms.objective import combine
 from llmrl.config import TrainingConfig
 from llmrl.data.schedule import Schedule
 from llmrl.distributed.ranks import Ranks
-from llmrl.errors import RunError
+from llmrl.errors import HookError, RunError
 from llmrl.evaluation.results import Evaluation, EvaluationSettings
 from llmrl.reporting.metrics import rollout_metrics
 from llmrl.rollout.collector import Collector
@@ -21,7 +23,7 @@ from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.runs.run import Run
 from llmrl.runs.state import Position
-from llmrl.seeds import derive_seed
+from llmrl.seeds import derive_seed, seeded_globals
 from llmrl.session import Session, rollout_seed
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.types import Group, Target, Task
@@ -37,6 +39,12 @@ class Experience:
     metrics: dict[str, Any]
     stopwatch: Stopwatch
     started: float
+
+
+class _CutShort(HookError):
+    """`loss_func` failed after some of a step's updates. They cannot be undone, so the step ends there and counts."""
+
+    step: tuple[Position, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,11 @@ class Loop:
             callbacks.begin_step()
             experience = self.explore(run.position)
             with run.uninterrupted():
-                position, metrics = self.learn(run.position, experience)
+                try:
+                    position, metrics = self.learn(run.position, experience)
+                except _CutShort as cut:
+                    run.finish_step(*cut.step, experience.groups, experience.targets)
+                    raise
                 run.finish_step(position, metrics, experience.groups, experience.targets)
             callbacks.end_step(metrics, self.schedule.epochs(position.cursor))
             run.stop_if_needed()
@@ -98,11 +110,12 @@ class Loop:
         errors = [episode.error for group in sampled for episode in group.episodes]
         if position.step == 0 and all(errors):
             raise RunError(f"Every episode of the first step failed in its environment, as with {errors[0]}.")
-        with stopwatch.timing("targets"):
+        with stopwatch.timing("targets"), seeded_globals(derive_seed(config.seed, "targets", position.step)):
             targets, estimates = self.algorithm.targets(
-                kept[: config.prompts_per_step], position.beta, self.session.measure
+                kept[: config.prompts_per_step], position.beta, self.session.measure, self.ranks
             )
-        metrics = {**rollout_metrics(sampled), "completions/trained": len(targets), **estimates}
+        metrics = rollout_metrics(sampled, has_rewards=self.algorithm.setup.has_rewards)
+        metrics |= {"completions/trained": len(targets), **estimates}
         if (skipped := cursor - position.cursor - len(sampled)) or config.skip_long_prompts:
             metrics["rows_skipped"] = skipped
         metrics |= {name: value for name, value in logged.items() if name not in metrics}
@@ -111,18 +124,30 @@ class Loop:
     def learn(self, position: Position, experience: Experience) -> tuple[Position, dict[str, Any]]:
         step, beta, stopwatch = position.step + 1, position.beta, experience.stopwatch
         with stopwatch.timing("update"):
-            updated = self._update(experience.targets, step, beta)
+            updated, failure = self._update(experience.targets, step, beta)
         metrics: dict[str, Any] = {"step": step, **experience.metrics, **updated, **({"beta": beta} if beta else {})}
         metrics |= {"step": step, "step_time": time.perf_counter() - experience.started, **stopwatch.seconds}
         beta = self.algorithm.next_beta(beta, updated.get("kl_per_reply"))
-        return replace(position, step=step, cursor=experience.cursor, beta=beta), metrics
+        position = replace(position, step=step, cursor=experience.cursor, beta=beta)
+        if failure is not None:
+            cut = _CutShort(f"{failure} Step {step} ended there, with {updated['updates']} of its updates made.")
+            cut.step = position, metrics
+            raise cut from failure
+        return position, metrics
 
-    def _update(self, targets: Sequence[Target], step: int, beta: float) -> dict[str, float]:
-        """All the epochs and minibatches of one step."""
+    def _update(self, targets: Sequence[Target], step: int, beta: float) -> tuple[dict[str, float], HookError | None]:
+        """All the epochs and minibatches of one step, or those before a failure of `loss_func`."""
         session, target_kl = self.session, self.config.target_kl
-        rate, losses, updates = session.next_learning_rate, [], []
+        rate, losses, failure = session.next_learning_rate, [], None
+        updates: list[dict[str, float]] = []
         for minibatch in self._minibatches(targets, step):
-            losses.append(session.forward_backward(minibatch, beta=beta, critic_only=self.algorithm.warms_up(step)))
+            try:
+                losses.append(session.forward_backward(minibatch, beta=beta, critic_only=self.algorithm.warms_up(step)))
+            except HookError as error:
+                if not any(update["updates"] for update in updates):
+                    raise
+                failure = error
+                break
             if target_kl is not None and losses[-1].get("approx_kl", 0) > target_kl:
                 session.zero_grad()
                 break
@@ -132,7 +157,7 @@ class Loop:
         metrics = {"grad_norm": fmean(norms or [0.0]), "learning_rate": rate, "updates": len(norms)}
         if not_finite := sum(update.get("updates_not_finite", 0) for update in updates):
             metrics["updates_not_finite"] = not_finite
-        return combine(losses) | metrics
+        return combine(losses) | metrics, failure
 
     def _minibatches(self, targets: Sequence[Target], step: int) -> Iterator[list[Target]]:
         """These depend on seed, step and epoch alone, never on ranks or the token budget."""
@@ -151,7 +176,16 @@ class Loop:
         return out_of_rows or position.step >= self.schedule.total_steps(self.config)
 
     def evaluate(self, tasks: Sequence[Task]) -> Evaluation:
-        return Evaluation.run(self.collector, tasks, EvaluationSettings.of(self.config))
+        config, setup = self.config, self.algorithm.setup
+        # Without rewards only the KL to the teacher is measured, and greedy replies are no sample of the policy.
+        if not setup.has_rewards and not config.eval_temperature:
+            config = replace(config, eval_temperature=config.temperature)
+        evaluation = Evaluation.run(self.collector, tasks, EvaluationSettings.of(config))
+        episodes = [episode for group in evaluation.groups for episode in group.episodes if episode.num_actions]
+        if not (setup.has_teacher and config.eval_temperature and episodes):
+            return evaluation
+        gaps = torch.cat(self.session.logprobs(episodes)) - torch.cat(self.session.teacher_logprobs(episodes))
+        return replace(evaluation, logged=evaluation.logged | {"teacher_kl": float(gaps.mean())})
 
     def _evaluate(self, run: Run) -> None:
         if self.eval_tasks and run.position.evaluated_step != run.position.step:

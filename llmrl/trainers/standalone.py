@@ -30,7 +30,7 @@ def evaluate_model(
         precision=config.precision,
         max_cache_tokens=config.max_cache_tokens,
         chat_template_kwargs=config.chat_template_kwargs,
-        model_init_kwargs=config.model_init_kwargs,
+        model_init_kwargs=config.loading_kwargs,
         max_length=max(len(task.prompt_ids) for task in tasks) + inputs.eval_length,
     )
     collector = Collector(lambda: nullcontext(generator.sampler), inputs.scorer, inputs.world, ranks, TrainerState())

@@ -129,6 +129,12 @@ def test_mistakes_get_one_line(options, capsys, more, words):
     assert words in line
 
 
+def test_every_mistake_is_listed_at_once(options, capsys):
+    Path("run.yaml").write_text("top_k: 5\nseed: many\n")
+    assert main(["grpo", *options, "--max_step", "1", "--beta", "lots", "--epsilon", "7"]) == 2
+    assert capsys.readouterr().err.count("\n- ") == 5
+
+
 def test_a_pasted_no_break_space_parts_option_and_value(tmp_path):
     (tmp_path / "run.yaml").write_text("seed:\u00a07\nsystem_prompt: |-\n  Say:\u00a0yes\n", encoding="utf-8")
     _, config = parse("grpo", "", GRPOConfig, {}, ["--config", str(tmp_path / "run.yaml")])

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from llmrl import RunError, Target, UsageError
 from llmrl.distributed.replicated import ReplicatedWeights
+from tests.own_grpo import HOOKS, clipped
 from tests.tiny import (
     HELD_OUT,
     ROWS,
@@ -34,6 +35,8 @@ CASES = {
     "grpo": ("grpo", {"num_minibatches": 2, "max_tokens_per_batch": 40, "eval_dataset": HELD_OUT[:3]}),
     "grpo-lora": ("grpo", {"use_peft": True, "gradient_checkpointing": True}),
     "grpo-tied": ("grpo", {"family": "gpt2", "max_grad_norm": 0.01}),
+    "hooks": ("grpo", {"num_minibatches": 2, "max_tokens_per_batch": 25, **HOOKS}),
+    "teacher": ("grpo", {"teacher_model": make_model(seed=1, hidden_size=16)}),
     "ppo-shared": ("ppo", {"entropy_coef": 0.01, "critic_warmup_steps": 1}),
     "ppo-separate": ("ppo", {"critic": "separate"}),
     "ppo-lora": ("ppo", {"critic": "separate", "use_peft": True}),
@@ -139,10 +142,23 @@ def after_an_exception(folder):
     return weights_of(trainer.model)
 
 
+def after_a_failed_loss(folder):
+    def fails_on_the_last_rank(logprobs, old_logprobs, advantages):
+        is_due = trainer.state.global_step == 1 and trainer.ranks.rank == trainer.ranks.size - 1
+        return None if is_due else clipped(logprobs, old_logprobs, advantages)
+
+    trainer = make_trainer(folder / "failed", max_steps=2, save_steps=100, loss_func=fails_on_the_last_rank)
+    try:
+        trainer.train()
+    except RunError as error:
+        return str(error)
+
+
 def equivalence(folder):
     results = {name: run_case(folder, name) for name in CASES}
     results |= {"session": own_loop(folder / "own"), "session-lora": own_loop(folder / "own-lora", use_peft=True)}
     results |= {"unequal": unequal_starts(folder), "raised": after_an_exception(folder)}
+    results["failed"] = after_a_failed_loss(folder)
     with mock.patch.object(ReplicatedWeights, "sum_gradients"):
         results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
     results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)

@@ -102,6 +102,12 @@ def test_an_exception_on_one_rank_leaves_a_whole_model_and_a_checkpoint(alone, r
     assert (ranked["folder"] / "raised/checkpoint-2").is_dir()
 
 
+def test_hooks_on_two_ranks_give_the_built_in_gradient_and_fail_together(alone, ranked):
+    assert max(map(relative_error, ranked["hooks"]["gradients"], alone["grpo"]["gradients"])) < 1e-4
+    assert ranked["failed"].startswith("On rank 1: The loss_func fails_on_the_last_rank must return")
+    assert (ranked["folder"] / "failed/checkpoint-1").is_dir()
+
+
 @pytest.mark.parametrize("failed", [False, True])
 def test_a_failed_rank_does_not_wait_for_nccl(monkeypatch, failed):
     calls = []

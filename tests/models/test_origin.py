@@ -137,7 +137,8 @@ def test_a_model_of_remote_code_is_exported_with_its_code(tmp_path, model_folder
     classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnModel"}
     config = json.loads((base / "config.json").read_text()) | {"model_type": name, "auto_map": classes}
     (base / "config.json").write_text(json.dumps(config))
-    options = {"model_init_kwargs": {"trust_remote_code": True}, "use_peft": use_peft, "precision": "bf16"}
+    options = {"use_peft": use_peft, "precision": "bf16"}
+    options |= {"trust_remote_code": True} if use_peft else {"model_init_kwargs": {"trust_remote_code": True}}
     make_session(model=base, **options).save_model(tmp_path / "saved")
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "merged"), "--trust_remote_code"]) == 0
     assert (tmp_path / "merged/modeling_own.py").read_text() == (base / "modeling_own.py").read_text()

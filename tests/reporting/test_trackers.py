@@ -14,12 +14,12 @@ import json, sys
 from tests.tiny import make_trainer
 
 for folder, steps in (("a", 1), ("a", 3), ("b", 1)):
-    options = {"max_steps": steps, "save_steps": 1, "report_to": ["wandb", "trackio"]}
+    options = {"max_steps": steps, "save_steps": 1, "report_to": ["wandb", "trackio"], "run_name": f"named-{folder}"}
     make_trainer(f"{sys.argv[1]}/{folder}", **options).train(resume_from_checkpoint=True)
 
 from trackio.sqlite_storage import SQLiteStorage
 
-logs = [SQLiteStorage.get_logs("llmrl", name) for name in sorted(SQLiteStorage.get_runs("llmrl"))]
+logs = [SQLiteStorage.get_logs("llmrl", name) for name in sorted(SQLiteStorage.get_runs("llmrl")) if "named" in name]
 print(json.dumps([[log["step"] for log in each if "reward" in log] for each in logs]))
 """
 

@@ -37,6 +37,12 @@ def dequantized(folder):
     return plain
 
 
+def test_the_trainer_takes_a_quantization_config_as_trls_does(folder, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    trainer = make_trainer(tmp_path, model=folder, use_peft=True, quantization_config=config)
+    assert {layer.weight.quant_type for layer in quantized_layers(trainer.model)} == {"nf4"}
+
+
 @pytest.mark.parametrize(("kind", "more"), [("grpo", {}), ("ppo", {"critic": "separate"})])
 def test_trains_like_its_dequantized_weights(folder, tmp_path, kind, more):
     options = {"use_peft": True, "beta": 0.1, "max_steps": 2, **more}

@@ -188,7 +188,7 @@ def test_lora_holds_the_base_once(tmp_path, model_folder):
     trainer = make_trainer(
         tmp_path, "ppo", model=model_folder, use_peft=True, critic="separate", beta=0.1, precision="bf16"
     )
-    holders = [trainer.model, *(network.model for network in vars(trainer.session.networks).values())]
+    holders = [trainer.model, *(network.model for network in vars(trainer.session.networks).values() if network)]
     assert len({holder.get_input_embeddings().weight.data_ptr() for holder in holders}) == 1
 
 

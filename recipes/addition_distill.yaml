@@ -1,0 +1,13 @@
+# On-policy distillation on the quickstart task, with no reward. Train the teacher first:
+#   llmrl grpo --config recipes/addition_grpo.yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+teacher_model: runs/addition_grpo/final
+train_dataset: recipes/addition.py:questions
+system_prompt: Answer briefly.
+eval_size: 200
+max_completion_length: 32
+max_steps: 15
+# Every token gets a signal of its own, which bears a higher rate than rewards do.
+learning_rate: 4.0e-5
+lr_scheduler_type: linear
+output_dir: runs/addition_distill
