@@ -175,7 +175,7 @@ def parse(
 
     def read(method: Callable[..., Any], parts: list[Any]) -> dict[str, Any]:
         """One option at a time, since jsonargparse stops at the first fault."""
-        found = {}
+        found: dict[str, Any] = {}
         for part in parts:
             try:
                 found |= method(part, defaults=False).as_dict()
@@ -187,7 +187,9 @@ def parse(
     filed = read(parser.parse_object, [{name: value} for name, value in settings.items()])
     # A preset among the flags is a flag for each of its settings.
     presets = config_class.presets
-    replaced = {*presets.get(typed["preset"], ()), *presets.get(filed.get("preset"), ())} if "preset" in typed else ()
+    replaced = (
+        {*presets.get(typed["preset"], ()), *presets.get(filed.get("preset", ""), ())} if "preset" in typed else ()
+    )
     values = {name: value for name, value in filed.items() if name not in replaced} | typed
     refuse([*problems, *bad_values(config_class, values)])
     given = {name: values.pop(name, None) for name in own}

@@ -25,7 +25,7 @@ class Flag(argparse.Action):
     def __init__(self, option_strings: list[str], dest: str, **settings: Any) -> None:
         # A union that those parsers would refuse is declared as an alias, and may hold a list.
         nargs = "+" if isinstance(settings.get("type"), TypeAliasType) else settings.get("nargs")
-        default = Unset(settings.get("default"))
+        default: Any = Unset(settings.get("default"))
         super().__init__(option_strings, dest, nargs, default=default, type=Text, help=settings.get("help"))
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:

@@ -125,7 +125,8 @@ class Loop:
         step, beta, stopwatch = position.step + 1, position.beta, experience.stopwatch
         with stopwatch.timing("update"):
             updated, failure = self._update(experience.targets, step, beta)
-        metrics: dict[str, Any] = {"step": step, **experience.metrics, **updated, **({"beta": beta} if beta else {})}
+        metrics: dict[str, Any] = {"step": step, **experience.metrics, **({"beta": beta} if beta else {})}
+        metrics |= {name: value for name, value in updated.items() if name not in metrics}  # A loss_func may log any.
         metrics |= {"step": step, "step_time": time.perf_counter() - experience.started, **stopwatch.seconds}
         beta = self.algorithm.next_beta(beta, updated.get("kl_per_reply"))
         position = replace(position, step=step, cursor=experience.cursor, beta=beta)

@@ -93,7 +93,7 @@ def test_blocks_given_to_the_kernel_cover_the_tree(monkeypatch, window, seed):
 def test_a_trainer_that_passes_the_check_uses_flex_in_every_network(compiles, tmp_path, monkeypatch):
     options = {"kind": "ppo", "critic": "separate", "beta": 0.1}
     trainer, flex = spied_run(tmp_path / "flex", **options)
-    assert {network.layout_class for network in vars(trainer.session.networks).values()} == {FlexLayout}
+    assert {network.layout_class for network in vars(trainer.session.networks).values() if network} == {FlexLayout}
     monkeypatch.undo()
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert relative_error(flex.gradients[0], spied_run(tmp_path / "tiled", **options)[1].gradients[0]) < 1e-4

@@ -64,7 +64,7 @@ def test_every_network_shares_the_codes_and_scales(folder, tmp_path, storage):
     trainer, spy = spied_run(tmp_path, "ppo", model=model, **options)
     assert spy.gradients[0].any()
     assert len(layers) == 14
-    for network in (*vars(trainer.session.networks).values(), trainer.session.sampler.engine._network):
+    for network in (*filter(None, vars(trainer.session.networks).values()), trainer.session.sampler.engine._network):
         for own, layer, (address, codes) in zip(quantized_layers(network), layers, before, strict=True):
             assert own.weight.data_ptr() == address
             assert own.quant_state is own.weight.quant_state is layer.quant_state
