@@ -7,7 +7,10 @@ system_prompt: Answer briefly.
 eval_size: 200
 max_completion_length: 32
 max_steps: 15
+# A teacher needs no group to compare with, so the quickstart's 64 replies a step can each have their own prompt.
+prompts_per_step: 64
+num_generations: 1
 # Every token gets a signal of its own, which bears a higher rate than rewards do.
-learning_rate: 4.0e-5
+learning_rate: 3.0e-5
 lr_scheduler_type: linear
 output_dir: runs/addition_distill
