@@ -9,7 +9,8 @@ import yaml
 
 from llmrl.runs.settings_file import shareable
 
-_LOCAL_OPTIONS = ("output_dir", "overwrite_output_dir", "vllm_server_base_url", "vllm_weights_dir")
+# Options that start so say where things go, and nothing about the model.
+_LOCAL_OPTIONS = ("output_dir", "overwrite_", "save_", "report_to", "push_to_hub", "hub_", "vllm_")
 _COLUMNS = {
     "Reward": "eval_reward",
     "95% from": "eval_reward_low",
@@ -52,7 +53,7 @@ def model_card(settings: Mapping[str, Any], method: str, step: int, evaluations:
     """`settings` are those of config.yaml, and `method` is GRPO or PPO."""
     plain = shareable(settings)
     shown = _without_folders(
-        {name: value for name, value in plain.items() if name not in _LOCAL_OPTIONS and value is not None}
+        {name: value for name, value in plain.items() if not name.startswith(_LOCAL_OPTIONS) and value is not None}
     )
     base = shown.get("model") or "a model that was built in memory"
     is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not Path(base).exists()
