@@ -100,17 +100,17 @@ class Session:
         engine = None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, device)
         keeps_reference = args.beta or (self._loss_func and self._loss_func.requires("reference_logprobs"))
         reference = policy.fork("reference") if keeps_reference else None
-        teacher = teacher_model and load_teacher(teacher_model, self.model, dtype, first_device, max_length)
+        teacher = load_teacher(teacher_model, self.model, dtype, first_device, max_length) if teacher_model else None
         if teacher:
             start_from_rank_0(teacher, self.ranks)
-        self.teacher_fingerprint = teacher and fingerprint(teacher.parameters())
+        self.teacher_fingerprint = fingerprint(teacher.parameters()) if teacher else None
         critic = algorithm.add_critic(policy, self.processing_class, max_length)
         self.networks = Networks(policy, reference, critic, teacher)
         self.networks.prepare(device, checkpointing=args.gradient_checkpointing)
 
         self._passes = Passes(policy, self.ranks, args.max_tokens_per_batch, checkpointing=args.gradient_checkpointing)
         # A teacher may be of another size, and may not take the policy's path. It keeps no activations.
-        self._teacher_passes = teacher and Passes(teacher, self.ranks, args.max_tokens_per_batch, checkpointing=True)
+        self._teacher_passes = Passes(teacher or policy, self.ranks, args.max_tokens_per_batch, checkpointing=True)
         placement = ShardedWeights if self.ranks.shards else ReplicatedWeights
         self.weights: Weights = placement(self.ranks, self.model, self.networks)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
@@ -121,7 +121,7 @@ class Session:
         )
 
         engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
-        self.context = min(filter(None, (policy.traits.context, teacher and teacher.traits.context)), default=None)
+        self.context = min(filter(None, (each.traits.context for each in (policy, teacher) if each)), default=None)
         self.sampler = Sampler(engine, self._chat, self.model, self.context)
         self._engine_version: int | None = None
         self._edits = edit_counts(self.model)

@@ -51,8 +51,10 @@ class Translation:
     @property
     def updates(self) -> int | None:
         """TRL's optimizer steps over the whole run."""
-        if self.trl.max_steps > 0 or self.steps_per_epoch is None:
-            return self.trl.max_steps if self.trl.max_steps > 0 else None
+        if self.trl.max_steps > 0:
+            return self.trl.max_steps
+        if self.steps_per_epoch is None:
+            return None
         return math.ceil(self.trl.num_train_epochs * self.steps_per_epoch * self.updates_per_step)
 
     def interval(self, strategy: Any, updates: float) -> int:

@@ -112,7 +112,8 @@ class Trainer:
         **unknown: Any,
     ) -> None:
         _refuse_unknown(unknown)
-        given = args = self.config_class() if args is None else args
+        given: Any = self.config_class() if args is None else args
+        args = given
         self._is_from_trl = self.config_class is GRPOConfig and trl_class(args) is not None
         if self._is_from_trl:
             args = Translation(given).config
