@@ -46,16 +46,19 @@ class Passes:
         self._lockstep = Lockstep(ranks, networks, weights)
         self._budget = Budget(networks, weights, ranks, self._lockstep, max_tokens)
 
-    def run[T](self, episodes: Sequence[Episode], work: Callable[[Iterator[MicroBatch]], T]) -> list[T]:
-        """Every rank's result of `work` on its own micro-batches.
+    def run[T](
+        self, episodes: Sequence[Episode], work: Callable[[Iterator[MicroBatch]], T], network: Network | None = None
+    ) -> list[T]:
+        """Every rank's result of `work` on its own micro-batches, which are packed for `network` or the policy.
 
         Each time that any rank runs out of memory, all run `work` again on smaller ones, which changes only rounding.
         """
         while True:
             budget = self._budget.tokens(episodes)
             begun: list[_Size] = []
+            micro_batches = self._micro_batches(episodes, budget, network or self._policy)
             try:
-                return self._lockstep.attempt(partial(work, _noted(self._micro_batches(episodes, budget), begun)))
+                return self._lockstep.attempt(partial(work, _noted(micro_batches, begun)))
             except OutOfMemory as error:
                 failed = self._ranks.gather(begun.copy)[error.rank]
                 self._shrink(budget, failed[-1] if failed else _Size(budget, 1), error)
@@ -73,8 +76,8 @@ class Passes:
             message = "A pass of %d tokens ran out of memory%s. Going on as with max_tokens_per_batch=%d."
             logger.warning(message, failed.tokens, where, smaller)
 
-    def _micro_batches(self, episodes: Sequence[Episode], budget: int) -> Iterator[MicroBatch]:
-        packer = Packer(self._policy.batch_shape, budget, self._policy.branch_tokens)
+    def _micro_batches(self, episodes: Sequence[Episode], budget: int, network: Network) -> Iterator[MicroBatch]:
+        packer = Packer(network.batch_shape, budget, network.branch_tokens)
         for temperature in dict.fromkeys(episode.temperature for episode in episodes):
             alike = [index for index, episode in enumerate(episodes) if episode.temperature == temperature]
             for part in self._ranks.share(packer.split([episodes[index] for index in alike], self._ranks.size)):
@@ -96,7 +99,7 @@ class Passes:
                 results |= {index: Outputs(p, None, v) for index, p, v in zip(indices, logprobs, values) if counts}
             return results
 
-        results = {**share for share in self.run(episodes, measure_share)} if episodes else {}
+        results = {**share for share in self.run(episodes, measure_share, network)} if episodes else {}
         return [results[index] for index in range(len(episodes))]
 
 

@@ -71,7 +71,7 @@ def test_a_session_that_passes_the_check_uses_the_kernels_in_every_network(monke
     monkeypatch.setattr(choice, "has_kernels", lambda device: True)
     monkeypatch.setattr(choice, "FusedTreeLayout", Faithful)
     networks = make_session("ppo", critic="separate", beta=0.1).networks
-    assert {network.layout_class for network in vars(networks).values()} == {Faithful}
+    assert {network.layout_class for network in vars(networks).values() if network} == {Faithful}
 
 
 class WrongGradient(TreeLayout):
