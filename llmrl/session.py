@@ -209,8 +209,7 @@ class Session:
         return self._score(checked_episodes(episodes), self.networks.teacher)
 
     def _score(self, episodes: Sequence[Episode], network: Network | None = None) -> list[Tensor]:
-        passes = self._passes if network and network is self.networks.teacher else self._passes
-        outputs = passes.measure(network or self.networks.policy, episodes)
+        outputs = self._passes.measure(network or self.networks.policy, episodes)
         return [each.logprobs for each in outputs if each.logprobs is not None]
 
     def measure(self, episodes: Sequence[Episode], *, with_policy: bool = True) -> list[Measured]:

@@ -43,7 +43,7 @@ def shared_kb(architecture, head_size, dtype):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    kind = AttentionKind(CacheShape(2, head_size, head_size), 8, Scoring(0.1, 4096, 50.0))
+    kind = AttentionKind(CacheShape(2, head_size, head_size), 8, Scoring(0.1, 4096, 50.0), has_sinks=True)
     with patch.object(triton.JITFunction, "__getitem__", compile_only):
         outputs_and_gradients(FusedTreeLayout, kind, dtype, CPU)
         attended(FusedLayout.of, Pool({0: kind}, FusedLayout.page_size, dtype, CPU))

@@ -29,12 +29,12 @@ def no_fallback(caplog):
 
 @pytest.mark.parametrize("shape", [(2, 128, 128), (4, 192, 128), (1, 512, 512)], ids=str)
 def test_kernels_match_the_portable_path_in_bf16(shape):
-    kind = AttentionKind(CacheShape(*shape), 6, Scoring(shape[1] ** -0.5, 40, 5.0))
+    kind = AttentionKind(CacheShape(*shape), 6, Scoring(shape[1] ** -0.5, 40, 5.0), has_sinks=shape[0] == 2)
     for module in (choice, checks):
         assert module.kernel_agrees(kind, torch.bfloat16, torch.device("cuda"))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
 def test_training_attention_matches_own_forward_pass(family, no_fallback):
     model = wide_model(family).cuda()
     network = Network.of(model, torch.float32)
@@ -43,8 +43,8 @@ def test_training_attention_matches_own_forward_pass(family, no_fallback):
     assert max(errors(model, network)) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_graphs_match_own_forward_pass(family, no_fallback):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+def test_samples_match_own_forward_pass(family, no_fallback):
     model = wide_model(family, stop_ids=FEW_STOPS[:2])
     generator = generator_for(model)
     for temperature in (1.0, 0.7):

@@ -59,7 +59,7 @@ def test_the_recipe_gives_the_trainers_weights(tmp_path, monkeypatch, options):
     assert relative_error(weights_of(session.model) - start, weights_of(trainer.model) - start) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5}, {"use_peft": True, "max_tokens_per_batch": 1}])
 def test_given_text_gets_the_gradient_of_cross_entropy(family, options):
     session = make_session(model=make_model(family, stop_ids=[EOS]), **options)

@@ -57,7 +57,7 @@ PACKED = {
     },
     "gemma3_text": {"head_dim": 8, "query_pre_attn_scalar": 4, **_ALTERNATING},
 }
-PLAIN = {
+HYBRID = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
@@ -67,6 +67,9 @@ PLAIN = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
+}
+PLAIN = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
     # Its window is in the mask alone, and longer than the probe.
     "qwen2_moe": {"use_sliding_window": True, **_ALTERNATING, "sliding_window": 12, **_EXPERTS},
     "llama4_text": {"attention_chunk_size": 12, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
@@ -89,7 +92,9 @@ def make_config(family="llama", **overrides):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    return transformers.AutoConfig.for_model(family, **(settings | (PACKED | PLAIN).get(family, {}) | overrides))
+    return transformers.AutoConfig.for_model(
+        family, **(settings | (PACKED | HYBRID | PLAIN).get(family, {}) | overrides)
+    )
 
 
 def make_model(family="llama", seed=0, stop_ids=STOP_IDS, **overrides):

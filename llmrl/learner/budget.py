@@ -41,7 +41,8 @@ class Budget:
             return self._ceiling
         limit, shape = self._limit(episodes), self._policy.batch_shape
         widths = sorted(len(episode.prompt_ids) + episode.action_offsets[-1] for episode in episodes)
-        if shape == "single" or (shape == "tree" and sum(widths) <= _UNMEASURED_TOKENS):
+        is_small = sum(widths) + len(widths) * self._policy.branch_tokens <= _UNMEASURED_TOKENS
+        if shape == "single" or (shape == "tree" and is_small):
             return limit
         room = min(self._ranks.gather(lambda: self._room(sum(episode.num_actions for episode in episodes))))
         return max(min(limit, self._packed_tokens(room)) if shape == "tree" else self._padded(widths, limit, room), 1)

@@ -40,6 +40,16 @@ _SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 
 SHAPES = {
     "wide-vocabulary": {"model_type": "qwen2", "vocab_size": 151936, "num_hidden_layers": 8, **_SMALL},
     "eight-layers": {"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 8, **_SMALL},
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 49152,
+        "num_hidden_layers": 16,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4,
+        **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 64),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 9),
+        **_SMALL,
+    },
+    "bloom": {"model_type": "bloom", "vocab_size": 49152, "n_layer": 8, "hidden_size": 576, "n_head": 9},
     "convolutional": {
         "model_type": "lfm2",
         "vocab_size": 49152,
@@ -68,7 +78,10 @@ WIDE = {
     "distilgpt2": replace(_BASE, model="distilbert/distilgpt2", prompt_tokens=(90,)),
     "360m": replace(_BASE, model="HuggingFaceTB/SmolLM2-360M-Instruct"),
     "wide-vocabulary": replace(_BASE, model="wide-vocabulary"),
-    "plain-path": replace(_BASE, model="convolutional"),
+    "convolutional": replace(_BASE, model="convolutional"),
+    "plain-path": replace(_BASE, model="bloom"),
+    "hybrid-short": replace(_SHORT, model="qwen3.5"),
+    "hybrid-few-shot": replace(_FEW_SHOT, model="qwen3.5"),
     "fp32": replace(_BASE, fp32=True),
     "groups-of-2": replace(_BASE, prompts=16, generations=2),
     "group-of-64": replace(_BASE, prompts=1, generations=64),

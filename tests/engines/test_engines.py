@@ -15,6 +15,7 @@ from llmrl.models.attention.interface import Scoring
 from tests.tiny import (
     END_OF_TURN,
     EOS,
+    HYBRID,
     PACKED,
     PLAIN,
     make_episode,
@@ -81,7 +82,7 @@ def counting(model, **options):
     return generator, counts
 
 
-@pytest.mark.parametrize("family", PACKED | PLAIN)
+@pytest.mark.parametrize("family", PACKED | HYBRID | PLAIN)
 def test_logprobs_match_own_forward_pass(family):
     model = make_model(family, stop_ids=FEW_STOPS)
     generator = generator_for(model)
@@ -99,7 +100,7 @@ def test_comparison_notices_a_missing_feature(monkeypatch, method, removed):
     assert sampler_error(model, sample(generator, ["x"], num_generations=12)) > 1e-2
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 @pytest.mark.parametrize("temperature", [0.5, 2.0])
 def test_temperature_applies_and_generation_config_does_not(family, temperature):
     model = make_model(family)
@@ -109,7 +110,7 @@ def test_temperature_applies_and_generation_config_does_not(family, temperature)
     assert sampler_error(model, blank, temperature) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma2", "lfm2", "bloom"])
 @pytest.mark.parametrize(("budget", "page_size"), [(1, 64), (200, 64), (200, 4)])
 def test_memory_budget_changes_no_sample(monkeypatch, family, budget, page_size):
     monkeypatch.setattr(PortableLayout, "page_size", page_size)
@@ -260,7 +261,7 @@ def test_a_stop_exactly_at_the_limit_is_finished():
     assert {episode.finish for episode in episodes} == {"stop", "length"}
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_stop_strings_span_tokens(family):
     generator = generator_for(make_model(family, stop_ids=[EOS]))
     free = sample(generator, num_generations=8)

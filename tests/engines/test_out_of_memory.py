@@ -33,6 +33,7 @@ def run_out(monkeypatch, owner, name, when):
         ("gemma2", Pool, "reserve", {0}),
         ("gemma2", sampling, "draw", {5, 9}),  # after the random numbers were drawn
         ("lfm2", sampling, "draw", {5, 9}),
+        ("bloom", sampling, "draw", {5, 9}),
     ],
 )
 def test_samples_do_not_change(monkeypatch, family, owner, name, calls):
@@ -60,7 +61,7 @@ def test_episodes_that_wait_for_tools_are_evicted_and_go_on(monkeypatch, request
     assert relative_error(logprobs, expected) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_the_budget_shrinks_until_it_fits_and_is_remembered(monkeypatch, family):
     generator = generator_for(make_model(family))
     failures = run_out(monkeypatch, sampling, "draw", lambda _, logits, uniforms, *others: len(uniforms) > 3)
@@ -70,7 +71,7 @@ def test_the_budget_shrinks_until_it_fits_and_is_remembered(monkeypatch, family)
     assert len(failures) == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_one_episode_that_does_not_fit_is_an_error(monkeypatch, family):
     generator = generator_for(make_model(family))
     run_out(monkeypatch, sampling, "draw", lambda *_: True)

@@ -264,7 +264,7 @@ def test_grpo_sums_turn_rewards_and_a_group_shares_its_seed(tmp_path):
         assert [turn["role"] for turn in episode.messages] == ["assistant", "user"] * 2 + ["assistant"]
 
 
-@pytest.mark.parametrize(("family", "budget"), [("gemma2", None), ("gemma2", 500), ("lfm2", None)])
+@pytest.mark.parametrize(("family", "budget"), [("gemma2", None), ("gemma2", 500), ("lfm2", None), ("bloom", None)])
 def test_sampler_and_trainer_agree_over_turns(tmp_path, family, budget):
     spied_run(tmp_path, "ppo", model=make_model(family), max_cache_tokens=budget, **game_options())
     (step,) = read_log(tmp_path)

@@ -11,7 +11,8 @@ from torch.profiler import profile
 from llmrl import Target
 from llmrl.learner import budget, footprint
 from llmrl.learner.peak import peak_bytes
-from llmrl.models import hardware, heads
+from llmrl.models import hardware, heads, probe
+from llmrl.models.attention.interface import UnsupportedAttention
 from tests.families import make_family
 from tests.tiny import VOCABULARY, flat_gradient, make_episode, make_model, make_session
 
@@ -54,6 +55,16 @@ def trials(monkeypatch):
     return sizes
 
 
+@pytest.fixture
+def unpacked(monkeypatch):
+    """Puts every model on the plain path."""
+
+    def refuse(*_):
+        raise UnsupportedAttention("it is tested so")
+
+    monkeypatch.setattr(probe, "_try_packing", refuse)
+
+
 CHECKPOINTED = {"gradient_checkpointing": True}
 # In a narrower model, one tile of attention scores outweighs all that a trial pass keeps.
 WIDE = {"hidden_size": 128, "intermediate_size": 384}
@@ -94,14 +105,23 @@ def test_the_prediction_is_above_a_real_peak_and_near_it(memory, monkeypatch, fa
     ],
     ids=["long rows cost most", "short rows cost most"],
 )
-def test_rows_of_mixed_widths_fit_the_memory(memory, family, shape, lengths, size):
+def test_rows_of_mixed_widths_fit_the_memory(memory, unpacked, family, shape, lengths, size):
     session, targets = make_session(model=make_family(family, **shape)), random_targets(lengths)
     memory(size)
     tokens_for(session, targets)
     assert size / 2 < allocator_peak(lambda: session.forward_backward(targets)) <= size
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_many_short_branches_of_a_hybrid_model_fit_the_memory(memory):
+    """Each has a state of its own, which outweighs its tokens."""
+    model = make_family("qwen3_5_text", linear_key_head_dim=64, linear_value_head_dim=64)
+    session, targets = make_session(model=model), random_targets([3] * 150)
+    memory(30e6)
+    tokens_for(session, targets)
+    assert allocator_peak(lambda: session.forward_backward(targets)) <= 30e6
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "bloom"])
 def test_measuring_changes_no_gradient_or_random_state(trials, family):
     session, targets = make_session(model=make_family(family), precision="bf16"), random_targets([100] * 6)
     session.forward_backward(targets[:1])
@@ -127,7 +147,7 @@ def test_a_trial_stays_within_a_short_context(trials):
     assert trials == [40]
 
 
-def test_a_cpus_budget_does_not_depend_on_earlier_steps(memory):
+def test_a_cpus_budget_does_not_depend_on_earlier_steps(memory, unpacked):
     """Or a resumed run would round differently from an unbroken one."""
     memory(15e6)
     fresh, used = (make_session(model=make_family("gpt_oss")) for _ in range(2))
@@ -156,10 +176,10 @@ def test_a_trial_that_runs_out_of_memory_gives_way_to_a_shorter_one(monkeypatch)
     targets = random_targets([100] * 6 + [10] * 6)
     assert tokens_for(make_session(), targets) == 1280
     # A row that does not fit beside any other gets a pass to itself.
-    assert tokens_for(make_session(model=make_model("lfm2")), targets) == 100
+    assert tokens_for(make_session(model=make_model("bloom")), targets) == 100
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "lfm2", "bloom"])
 def test_a_trial_of_several_rows_gives_the_cost_of_one(family):
     """As on CUDA, where one short row would be outweighed by a pass's fixed costs."""
     session = make_session(model=make_model(family, **WIDE))

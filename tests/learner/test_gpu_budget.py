@@ -42,7 +42,7 @@ def peak_of(work):
 @pytest.mark.parametrize(
     ("family", "checkpointing"),
     [("llama", False), ("llama", True), ("lfm2", False)],
-    ids=["packed", "recomputed", "plain"],
+    ids=["packed", "recomputed", "hybrid"],
 )
 def test_the_prediction_is_above_the_allocators_peak_and_near_it(monkeypatch, family, checkpointing):
     # The logits' room is for a temperature and an entropy term.

@@ -16,6 +16,7 @@ from llmrl.models.probe import Traits
 from llmrl.packing import Packer
 from tests.families import make_family
 from tests.tiny import (
+    HYBRID,
     PACKED,
     PLAIN,
     flat_gradient,
@@ -61,11 +62,11 @@ def errors(model, network, temperature=0.7):
     return [relative_error(*pair) for pair in (*zip(actual, expected), gradients)]
 
 
-@pytest.mark.parametrize("family", PACKED | PLAIN)
+@pytest.mark.parametrize("family", PACKED | HYBRID | PLAIN)
 def test_matches_own_forward_pass(family):
     model = make_model(family)
     network = Network.of(model, torch.float32)
-    assert network.batch_shape == ("tree" if family in PACKED else "rows")
+    assert network.batch_shape == ("rows" if family in PLAIN else "tree")
     assert max(errors(model, network)) < 1e-4
 
 

@@ -65,7 +65,7 @@ def test_the_expected_gradient_is_that_of_the_reverse_kl_at_each_state(tmp_path)
 
 def test_the_teachers_term_adds_to_the_rewards_and_trains_tied_groups(tmp_path):
     # Of another size, and on the plain path.
-    teacher = make_model("lfm2", seed=1, hidden_size=16)
+    teacher = make_model("bloom", seed=1, hidden_size=16)
     before = weights_of(teacher)
     runs = {
         "rewards": {},

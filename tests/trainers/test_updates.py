@@ -53,7 +53,7 @@ def test_memory_settings_change_no_sample_or_gradient(tmp_path, kind, options, c
 
 
 @both
-@pytest.mark.parametrize("family", ["gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
 @pytest.mark.parametrize("temperature", [0.5, 2.0])
 def test_sampler_policy_and_reference_agree_at_first_despite_dropout(tmp_path, kind, family, temperature):
     lora = LoraConfig(
