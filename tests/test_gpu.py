@@ -40,7 +40,8 @@ def test_training_attention_matches_own_forward_pass(family, no_fallback):
     network = Network.of(model, torch.float32)
     Networks(network, None, None).prepare(model.device)
     assert network.layout_class is FusedTreeLayout
-    assert max(errors(model, network)) < 1e-3
+    for temperature in (0.7, 1.0, 1.3):
+        assert max(errors(model, network, temperature)) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])

@@ -55,7 +55,7 @@ def _invert(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
     return entries, 1 - (cumulative.gather(1, entries) - thresholds) / weights.gather(1, entries)
 
 
-@compiled_on_gpu(batched=3)
+@compiled_on_gpu(batched=4)
 def _draw_from(logits: Tensor, uniforms: Tensor, rows: Tensor, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
     probabilities = tempered(logits, temperature).softmax(-1)
     if padding := -logits.shape[-1] % _BLOCK:

@@ -45,7 +45,12 @@ def available_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    # What torch keeps for reuse counts too, unless it belongs to a recorded graph.
+    index = torch.cuda.current_device() if device.index is None else device.index
+    reusable = (
+        each for each in torch.cuda.memory_snapshot() if each["device"] == index and not any(each["segment_pool_id"])
+    )
+    return free + sum(each["total_size"] - each["allocated_size"] for each in reusable)
 
 
 def working_memory(device: torch.device) -> int:

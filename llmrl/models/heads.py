@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmrl.models.fast.compiled import compiled_on_gpu
+from llmrl.models.fast.compiled import compiled_on_gpu, compiles_on
 from llmrl.models.hardware import total_memory
 from llmrl.models.internals import is_patched
 
@@ -30,7 +30,7 @@ def logits_at_once(actions: int, vocabulary: int, device: torch.device, copies: 
     """The most logits that `token_logprobs` holds, and the most of those that are in its fp32 softmax."""
     size, kept = _chunking(vocabulary, device, copies)
     chunk, held = min(actions, size) * vocabulary, min(actions, size * kept) * vocabulary * copies
-    if device.type == "cuda":
+    if compiles_on(device):
         return held + chunk, 0  # The compiled softmax makes only a chunk's gradient.
     return held, min(chunk, _CPU_SLICE_LOGITS) if device.type == "cpu" else chunk
 

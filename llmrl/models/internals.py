@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -40,6 +41,10 @@ def of_any_length(tensor: Tensor, *dims: int) -> Tensor:
     """Tells torch.compile to make one kernel for all sizes of these dimensions."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
     return tensor
+
+
+def recompile_limit(count: int) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=count)
 
 
 class AfterEachOperator(TorchDispatchMode):

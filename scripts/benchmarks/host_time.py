@@ -30,7 +30,7 @@ def step_times(stop_strings):
         pass
 
     graphs = Graphs(network, nothing, pool, lambda step: nothing, ROWS)
-    graphs.prepare(sampling)
+    graphs.prepare()
     runner, times = Runner(network, nothing, pool, nothing, graphs), []
     with closing(BuiltinRollout(runner, Budget(None, ROWS, 16384), sampling)) as rollout:
         for key in range(ROWS):

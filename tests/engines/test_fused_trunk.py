@@ -47,6 +47,14 @@ def test_fused_layers_equal_the_models_own(family, options, adapter):
     assert fused and error < 1e-4
 
 
+@needs_onednn
+def test_a_model_too_large_to_copy_is_still_fused(monkeypatch):
+    monkeypatch.setattr("llmrl.models.fast.linear.working_memory", lambda device: 0)
+    model = get_peft_model(jittered(make_model("qwen2")), LoraConfig(r=3, init_lora_weights=False)).eval()
+    fused, error = fused_and_error(model)
+    assert fused and error < 1e-4
+
+
 def test_a_users_hook_or_activation_is_not_fused_away():
     hooked = make_model()
     hooked.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 1.0005)

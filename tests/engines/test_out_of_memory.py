@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -69,6 +70,14 @@ def test_the_budget_shrinks_until_it_fits_and_is_remembered(monkeypatch, family)
     assert len(failures) == 2
     assert ids_of(sample(generator, ["x"], num_generations=12)) == ids_of(first)
     assert len(failures) == 2
+
+
+def test_a_failed_prefill_shortens_prefills_and_nothing_else(monkeypatch):
+    generator = generator_for(make_model())
+    before = replace(budget := generator.sampler.engine._budget)
+    run_out(monkeypatch, PortableLayout, "attend", lambda number, *_: number == 0)
+    sample(generator)
+    assert budget == replace(before, pass_tokens=before.pass_tokens // 2)
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])

@@ -62,7 +62,11 @@ def test_replay_gives_the_portable_samples_and_is_recorded_once(monkeypatch, fam
     assert ids_of(episodes) == ids_of(sample(generator_for(model), PROMPTS[:3], **options))
     assert sampler_error(model, episodes, 0.8) < 1e-4
     assert {episode.finish for episode in episodes} == {"stop", "length"}
-    assert record.recordings == 2 and record.replays >= 7
+    assert ids_of(sample(generator, ["x"], top_k=1, **options)) == ids_of(
+        sample(generator_for(model), ["x"], **options | {"temperature": 0})
+    )
+    # The layers and the draw, for each of two sizes.
+    assert record.recordings == 4 and record.replays >= 14
 
 
 @interpreted
@@ -72,7 +76,7 @@ def test_graphs_follow_weights_that_move(monkeypatch):
     # As sharding does for each rollout.
     model.model.norm.weight.data = 2 * model.model.norm.weight.data
     assert sampler_error(model, sample(generator, ["x"], max_completion_length=3)) < 1e-4
-    assert record.recordings == 4
+    assert record.recordings == 8
 
 
 @pytest.fixture
@@ -86,7 +90,7 @@ def no_attention(monkeypatch):
 def test_a_step_of_any_family_can_be_recorded(monkeypatch, family, no_attention):
     record = TapeRecorder()
     replaying(monkeypatch, make_model(family, pad_token_id=None), record, sizes=(2,))
-    assert record.recordings == 1 and record.replays == 1
+    assert record.recordings == record.replays == 2
 
 
 @pytest.mark.parametrize("budget", [None, 130])

@@ -24,7 +24,7 @@ def test_they_trace_whole_give_the_same_results_and_serve_any_number_of_rows(mon
     expected_ids, expected = step(["Say this", "or that"])
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    monkeypatch.setattr(compiled, "has_kernels", lambda device: True)
+    monkeypatch.setattr(compiled, "compiles_on", lambda device: True)
     ids, gradient = step(["Say this", "or that"])
     assert ids == expected_ids and relative_error(gradient, expected) < 1e-5
     compiles = counter.frame_count

@@ -46,12 +46,15 @@ def test_softmax_backward():
     assert relative_error(internals.softmax_backward(output_grad, scores.softmax(-1)), expected) < 1e-6
 
 
-def test_marked_lengths_share_a_kernel():
+def test_marked_lengths_share_a_kernel_and_the_limit_holds():
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda g, _: graphs.append(g) or g, dynamic=False, fullgraph=True)
-    for length in (3, 4, 5):
-        double(internals.of_any_length(torch.ones(length), 0))
-    assert len(graphs) == 1
+    with internals.recompile_limit(1):
+        for length in (3, 4, 5):
+            double(internals.of_any_length(torch.ones(length), 0))
+        assert len(graphs) == 1
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+            double(torch.ones(2, 2))
 
 
 @pytest.mark.parametrize("register", [nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook])

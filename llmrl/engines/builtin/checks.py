@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from llmrl.engines.builtin.fused import FusedLayout
+from llmrl.engines.builtin.graphs import PLAIN_SAMPLING
 from llmrl.engines.builtin.pages import Plan
 from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.builtin.rollout import Budget, BuiltinRollout, Runner
 from llmrl.engines.builtin.scheduler import Scheduler
-from llmrl.engines.protocol import Reply, Request, Sampling
+from llmrl.engines.protocol import Reply, Request
 from llmrl.models.attention.interface import Layout
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.probe import AttentionKind, agree, probe_tokens
@@ -46,12 +47,12 @@ def attended(layout: Callable[[Pool, Plan], Layout], pool: Pool) -> list[Tensor]
     return [*map(attend, scheduler.prefills(2**16)), attend(scheduler.step(ahead=True)[0])]
 
 
-def graphs_agree(runner: Runner, sampling: Sampling) -> bool:
+def graphs_agree(runner: Runner) -> bool:
     """Whether one plain pass gives a short rollout's tokens the log-probabilities that the graphs drew them with."""
     network, tokens = runner.network, tuple(probe_tokens(runner.network.model, 8).tolist())
     prompts = [tokens[:3], tokens[:3], tokens[3:7], tokens[7:]]
     replies: list[Reply] = []
-    with closing(BuiltinRollout(runner, Budget(2**10, 8, 2**10), sampling)) as rollout:
+    with closing(BuiltinRollout(runner, Budget(2**10, 8, 2**10), PLAIN_SAMPLING)) as rollout:
         for key, prompt in enumerate(prompts):
             rollout.submit(Request(key, prompt, 3 + key, key, 16))
         while rollout.busy:
@@ -60,7 +61,7 @@ def graphs_agree(runner: Runner, sampling: Sampling) -> bool:
     ids, tree, paths = build_tree([prompts[reply.key] + reply.ids[:-1] for reply in replies])
     hidden = runner.trunk(ids[None].to(network.device), TreeLayout(tree, network.device))
     sources = [*path[-len(reply.ids) :].tolist() for path, reply in zip(paths, replies)]
-    logprobs = (network.logits(hidden[sources]).float() / sampling.temperature).log_softmax(-1).cpu()
+    logprobs = network.logits(hidden[sources]).float().log_softmax(-1).cpu()
     expected = logprobs[range(len(sources)), [*reply.ids for reply in replies]]
     errors = (torch.tensor([*reply.logprobs for reply in replies]) - expected).abs()
     # A wrong state would move a log-probability by about the spread of its row. Rounding can change a token's experts.

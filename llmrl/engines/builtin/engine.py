@@ -18,8 +18,6 @@ from llmrl.models.fast.fused_trunk import choose_trunk
 from llmrl.models.hardware import has_kernels, total_memory
 from llmrl.models.network import Network
 
-_PROBE = Sampling(1.0, 0, 1.0, frozenset(), (), str)
-
 
 class BuiltinEngine(InProcessEngine):
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
@@ -30,13 +28,13 @@ class BuiltinEngine(InProcessEngine):
         if device.type == "cuda":
             # Graphs keep their logits, which may take about a thirtieth of the card.
             rows = min(total_memory(device) // (200 * view.config.vocab_size), 1024)
-            self._budget = Budget(max_cache_tokens, max(rows, 8), pass_tokens=16384)
+            self._budget = Budget(max_cache_tokens, max(rows, 8), pass_tokens=8192)
 
     @torch.inference_mode()
     def start(self, sampling: Sampling) -> BuiltinRollout:
         self.prepare_weights()
         if self._runner.graphs:
-            self._runner.graphs.prepare(sampling)
+            self._runner.graphs.prepare()
         return BuiltinRollout(self._runner, self._budget, sampling)
 
     @cached_property
@@ -58,7 +56,7 @@ class BuiltinEngine(InProcessEngine):
         recorded = replace(runner, graphs=graphs)
 
         def replay_agrees() -> bool:
-            graphs.prepare(_PROBE)
-            return graphs_agree(recorded, _PROBE)
+            graphs.prepare()
+            return graphs_agree(recorded)
 
         return recorded if passes_check("CUDA graphs for decoding", replay_agrees) else runner

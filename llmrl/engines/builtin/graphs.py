@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from llmrl.engines.builtin.fused import Columns, FusedLayout, columns_of
 from llmrl.engines.builtin.pages import Plan
@@ -21,6 +22,7 @@ Step = Callable[[], None]
 Recorder = Callable[[Step], Step]
 
 _SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+PLAIN_SAMPLING = Sampling(1.0, 0, 1.0, frozenset(), (), str)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
@@ -41,8 +43,7 @@ class _CudaRecorder:
             with torch.cuda.stream(self._stream):
                 # Libraries compile and set themselves up on first use, which cannot be recorded.
                 step()
-                if self._latest is None:
-                    _refuse_host_syncs(step)
+                _refuse_host_syncs(step)
                 # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
                 graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
                 try:
@@ -81,32 +82,40 @@ class Graphs:
         self._padding = np.stack([*idle, zeros, zeros, np.ones(most).view(np.int64)])
         self._inputs = torch.zeros(self._padding.size, dtype=torch.long, device=pool.device)
         self._drawn = torch.zeros(most, 2, dtype=torch.float64, device=pool.device)
-        self._replays: dict[tuple[bool, int, float], list[Step]] = {}
+        self._hidden: Tensor | None = None
+        self._replays: dict[int, tuple[Step, Step]] = {}  # by size: the layers, and then the head and the draw
         self._weights: list[int] = []
 
-    def prepare(self, sampling: Sampling) -> None:
-        """Records whatever a rollout needs. A graph holds the weights' addresses, which sharding moves."""
+    def prepare(self) -> None:
+        """Records every size, unless that is done. A graph holds the weights' addresses, which sharding moves."""
         model = self._network.model
-        if (weights := [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]) != self._weights:
-            self._replays, self._weights = {}, weights
-        if _kind(sampling) not in self._replays:
-            replays = []
-            # The largest goes first, so that the others fit in its memory.
-            for size in reversed(self._sizes):
-                self._send(self._padding[:, :size].copy())
-                replays.append(self._record(partial(self._step, size, sampling)))
-            self._replays[_kind(sampling)] = replays[::-1]
+        if (weights := [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]) == self._weights:
+            return
+        self._replays, self._weights = {}, []
+        # While it records, the allocator cannot give back what it has cached.
+        torch.cuda.empty_cache()
+        # The largest goes first, so that the others fit in its memory.
+        for size in reversed(self._sizes):
+            self._send(self._padding[:, :size].copy())
+            layers = self._record(partial(self._layers, size))
+            self._replays[size] = layers, self._record(partial(self._draw, size, PLAIN_SAMPLING))
+        self._weights = weights
 
     def launch(self, plan: Plan, uniforms: Sequence[float], sampling: Sampling) -> Callable[[], Drawn]:
         """Returns a function that waits for the step's tokens."""
-        count, choice = len(plan.ids), bisect_left(self._sizes, len(plan.ids))
-        inputs = self._padding[:, : self._sizes[choice]].copy()
+        count = len(plan.ids)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        inputs = self._padding[:, :size].copy()
         columns, _pages = columns_of(self._pool, plan, 1)
         inputs[:-2, :count] = *columns, np.fromiter(plan.ids, np.int64, count)
         numbers = inputs[-2:].view(np.float64)
         numbers[0, :count], numbers[1] = uniforms, sampling.temperature or 1.0
         self._send(inputs)
-        self._replays[_kind(sampling)][choice]()
+        layers, plain_draw = self._replays[size]
+        layers()
+        # Only evaluation draws in other ways, and a recorded sort would keep gigabytes for good.
+        is_plain = sampling.temperature > 0 and not sampling.top_k and sampling.top_p == 1
+        plain_draw() if is_plain else self._draw(size, sampling)
         drawn = download(self._drawn[:count])
 
         def result() -> Drawn:
@@ -118,14 +127,19 @@ class Graphs:
     def _send(self, inputs: np.ndarray) -> None:
         upload(torch.from_numpy(inputs.ravel()), self._pool.device, into=self._inputs[: inputs.size])
 
-    def _step(self, size: int, sampling: Sampling) -> None:
-        *columns, ids, uniforms, temperatures = self._inputs[: len(self._padding) * size].view(-1, size)
+    def _received(self, size: int) -> Tensor:
+        return self._inputs[: len(self._padding) * size].view(-1, size)
+
+    def _layers(self, size: int) -> None:
+        *columns, ids = self._received(size)[:-2]
         ids = ids.where(ids >= 0, self._drawn[:, 0].index_select(0, (~ids).clamp_(min=0)).long())
-        logits = self._network.logits(self._trunk(ids[None], FusedLayout(self._pool, Columns(*columns), 1)))
-        uniforms, temperatures = (bits.view(torch.float64).float() for bits in (uniforms, temperatures))
+        hidden = self._trunk(ids[None], FusedLayout(self._pool, Columns(*columns), 1))
+        if self._hidden is None:
+            self._hidden = torch.empty_like(hidden)
+        self._hidden[:size] = hidden
+
+    def _draw(self, size: int, sampling: Sampling) -> None:
+        assert self._hidden is not None
+        uniforms, temperatures = (bits.view(torch.float64).float() for bits in self._received(size)[-2:])
+        logits = self._network.logits(self._hidden[:size])
         self._drawn[:size, 0], self._drawn[:size, 1] = draw(logits, uniforms, sampling, temperatures[:, None])
-
-
-def _kind(sampling: Sampling) -> tuple[bool, int, float]:
-    """What a recording depends on."""
-    return sampling.temperature == 0, sampling.top_k, sampling.top_p

@@ -6,6 +6,7 @@ Each token's other pages are read where they lie, as weighted sums of their rows
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -122,6 +123,14 @@ class _Band:
         )
         self._size = size
 
+    @cached_property
+    def _keys_apart(self) -> tuple[Tensor, Tensor]:
+        """The rows of keys that the weighted sums read, and where each sum finds its own among those."""
+        by_page = self._keys.view(len(self._key_starts) - 1, -1)
+        firsts, places = by_page[:, :1].unique(return_inverse=True)
+        within = by_page[0] - by_page[0, 0]
+        return (firsts[:, None] + within).flatten(), (places.int() * len(within) + within).flatten()
+
     def _scores(self, query: Tensor, keys: Tensor, *, in_fp32: bool) -> Tensor:
         """query: [heads, tokens, group, dim]. keys: [pages x heads x dim, page size]."""
         (heads, _, _, dim), (shared, own), parts = query.shape, self._widths, []
@@ -130,8 +139,11 @@ class _Band:
             parts.append((product_in_fp32(*factors) if in_fp32 else torch.bmm(*factors)).view(self._shape))
         if own:
             weights = query.unsqueeze(3).expand(-1, -1, -1, own // self._size, -1).flatten()
-            table, weights = (keys.float(), weights.float()) if in_fp32 else (keys, weights)
-            parts.append(_weighted_sums(table, self._keys, self._key_starts, weights).view(self._shape))
+            table, rows = keys, self._keys
+            if in_fp32:
+                read, rows = self._keys_apart
+                table, weights = keys.index_select(0, read).float(), weights.float()
+            parts.append(_weighted_sums(table, rows, self._key_starts, weights).view(self._shape))
         return torch.cat(parts, -1) if shared and own else parts[0]
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -175,7 +187,7 @@ class PortableLayout:
             key, value = key.index_select(1, self._sources), value.index_select(1, self._sources)
         keys.view(pool.capacity, heads, -1, size)[self._pages, :, :, self._offsets] = key.transpose(0, 1)
         values.view(pool.capacity, heads, size, -1)[self._pages, :, self._offsets] = value.transpose(0, 1)
-        keys, values = keys[: pool.cleared].view(-1, size), values.view(-1, size, value.shape[-1])
+        keys, values = keys.view(-1, size), values.view(-1, size, value.shape[-1])
 
         kind = pool.kinds[layer]
         if (bands := self._bands.get(kind)) is None:

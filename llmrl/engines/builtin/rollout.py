@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -49,15 +50,20 @@ class Runner:
 class BuiltinRollout:
     def __init__(self, runner: Runner, budget: Budget, sampling: Sampling) -> None:
         self._runner, self._budget, self._sampling = runner, budget, sampling
-        pool, traits, rows = runner.pool, runner.network.traits, budget.rows
-        memory = working_memory(pool.device)
+        self._memory = working_memory(runner.pool.device)
+        states = runner.network.traits.states
+        self._scheduler = Scheduler(runner.pool.page_size, *self._limits(), States() if states else None)
+        self._states = StateStore(states, runner.pool.device)
+        self._stage: Literal["reserve", "prefill", "decode"] = "reserve"
+        self._in_flight: tuple[list[Draft], Callable[[], Drawn]] | None = None
+
+    def _limits(self) -> tuple[int, int]:
+        """The most tokens and rows in the cache. Recurrent states get half of its memory."""
+        traits, memory, rows = self._runner.network.traits, self._memory, self._budget.rows
         if traits.states:
             memory //= 2
             rows = min(rows, max(memory // (_STATES_A_ROW * traits.state_bytes), 1))
-        tokens = budget.cache_tokens or memory // pool.token_bytes
-        self._scheduler = Scheduler(pool.page_size, tokens, rows, States() if traits.states else None)
-        self._states = StateStore(traits.states, pool.device)
-        self._in_flight: tuple[list[Draft], Callable[[], Drawn]] | None = None
+        return self._budget.cache_tokens or memory // self._runner.pool.token_bytes, rows
 
     @property
     def busy(self) -> bool:
@@ -91,17 +97,22 @@ class BuiltinRollout:
         return []
 
     def _lower_budget(self) -> bool:
-        """Halves it, and starts again with an empty cache. False if nothing is left to halve."""
+        """Halves what the failed stage depends on, and starts again with an empty cache. False if nothing is left."""
         budget, scheduler = self._budget, self._scheduler
         before = replace(budget)
-        tokens = scheduler.pages.capacity * scheduler.pages.size
-        budget.cache_tokens = max(min(tokens, budget.cache_tokens or tokens) // 2, scheduler.least_tokens)
-        budget.rows = max(scheduler.rows // 2, 1) if scheduler.rows else budget.rows
-        budget.pass_tokens = max(budget.pass_tokens // 2, _MIN_PASS_TOKENS)
+        if self._stage == "prefill" and budget.pass_tokens > _MIN_PASS_TOKENS:
+            budget.pass_tokens //= 2
+        else:
+            tokens = scheduler.pages.capacity * scheduler.pages.size
+            budget.cache_tokens = max(min(tokens, budget.cache_tokens or tokens) // 2, scheduler.least_tokens)
+            if self._stage == "decode":
+                budget.rows = max(scheduler.rows // 2, 1)
         if budget == before:
             return False
-        logger.warning("Sampling ran out of memory, and goes on with max_cache_tokens=%d.", budget.cache_tokens)
-        scheduler.start_again(budget.cache_tokens, budget.rows)
+        tokens, rows = self._limits()
+        message = "Sampling ran out of memory, and goes on with max_cache_tokens=%d, %d rows and prefills of %d tokens."
+        logger.warning(message, tokens, rows, budget.pass_tokens)
+        scheduler.start_again(tokens, rows)
         return True
 
     def _hidden(self, plan: Plan) -> Tensor:
@@ -115,11 +126,14 @@ class BuiltinRollout:
 
     def _step(self) -> list[Reply]:
         runner, scheduler, pool = self._runner, self._scheduler, self._runner.pool
+        self._stage = "reserve"
         if (capacity := scheduler.size_pool()) > pool.capacity:
             pool.reserve(capacity)
+        self._stage = "prefill"
         for plan in scheduler.prefills(self._budget.pass_tokens):
             self._hidden(plan)
 
+        self._stage = "decode"
         plan, drafts, rows = scheduler.step(ahead=runner.graphs is not None)
         if runner.graphs is None:
             return extend(drafts, runner.network.logits(self._hidden(plan)), self._sampling, rows) if drafts else []

@@ -8,23 +8,25 @@ import torch
 
 from llmrl.models.fallback import passes_check
 from llmrl.models.hardware import has_kernels
-from llmrl.models.internals import of_any_length
+from llmrl.models.internals import of_any_length, recompile_limit
 
 # torch would compile sizes 0 and 1 apart.
 _MIN_ROWS = 2
+# A function has a kernel for each width, dtype and need of gradients. Past torch's own 8, it would run uncompiled.
+_MAX_KERNELS = 64
 
 
 @cache
-def _can_compile(device: torch.device) -> bool:
+def compiles_on(device: torch.device) -> bool:
     def agrees() -> bool:
         numbers = torch.arange(4.0, device=device)
         return torch.equal(torch.compile(lambda each: each + 1)(numbers), numbers + 1)
 
-    return passes_check("torch.compile", agrees)
+    return has_kernels(device) and passes_check("torch.compile", agrees)
 
 
 def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
-    """For a function whose first `batched` arguments are tensors with any number of rows."""
+    """For a function whose first `batched` arguments may have any number of rows."""
 
     def decorate(function: F) -> F:
         compiled = cache(lambda: torch.compile(function))
@@ -32,11 +34,13 @@ def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
         @wraps(function)
         def call(*arguments: Any) -> Any:
             first = arguments[0]
-            if not has_kernels(first.device) or len(first) < _MIN_ROWS or not _can_compile(first.device):
+            if len(first) < _MIN_ROWS or not compiles_on(first.device):
                 return function(*arguments)
             for tensor in arguments[:batched]:
-                of_any_length(tensor, 0)
-            return compiled()(*arguments)
+                if isinstance(tensor, torch.Tensor):
+                    of_any_length(tensor, 0)
+            with recompile_limit(_MAX_KERNELS):
+                return compiled()(*arguments)
 
         return cast(F, call)
 

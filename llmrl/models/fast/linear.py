@@ -38,8 +38,9 @@ class Product:
     Adapters' first halves join that product. Merging them into bf16 weights would round small updates away.
     """
 
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Sequence[Any], *, copies: bool) -> None:
+        """Without `copies`, it only calls the layers."""
+        self._layers, self._copies = layers, copies
         self._tensors: list[Tensor] = []  # the weight, the adapters' second halves, and any bias
         self.forget()
 
@@ -52,23 +53,25 @@ class Product:
 
     @torch.inference_mode()
     def prepare(self) -> None:
-        if self._is_current:
+        if self._is_current or not self._copies:
             return
         weights, biases, downs, ups = zip(*map(_parts, self._layers))
-        self._widths, self._rank = [len(weight) for weight in weights], sum(map(len, downs))
-        self._is_own = weights[0].is_cuda and len(weights) == 1 and not self._rank
-        if not self._is_own:
-            weight = torch.cat(weights + downs)
-            tensors = [weight if weight.is_cuda else reordered(weight), torch.block_diag(*ups).T]
-            tensors += [] if biases[0] is None else [nn.functional.pad(torch.cat(biases), (0, self._rank))]
-            self._tensors = [old.copy_(new) for old, new in zip(self._tensors, tensors)] or tensors
+        rank = sum(map(len, downs))
+        # A GPU's fast kernels need widths that are multiples of 8.
+        self._widths, self._rank = [len(weight) for weight in weights], rank + -rank % 8
+        padding = weights[0].new_zeros(self._rank - rank, weights[0].shape[1])
+        weight, up = torch.cat([*weights, *downs, padding]), torch.block_diag(*ups)
+        tensors = [weight if weight.is_cuda else reordered(weight), nn.functional.pad(up, (0, len(padding))).T]
+        tensors += [] if biases[0] is None else [nn.functional.pad(torch.cat(biases), (0, self._rank))]
+        self._tensors = [old.copy_(new) for old, new in zip(self._tensors, tensors)] or tensors
         self._is_current = True
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """All the layers' outputs, side by side."""
         self.prepare()
-        if self._is_own:
-            return self._layers[0](inputs)
+        if not self._copies:
+            outputs = [layer(inputs) for layer in self._layers]
+            return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         weight, up, *bias = self._tensors
         product = (nn.functional.linear if inputs.is_cuda else reordered_linear)(inputs, weight, *bias)
         if not self._rank:
@@ -77,6 +80,8 @@ class Product:
         return (low @ up).add_(base)
 
     def output(self, index: int, inputs: Tensor) -> Tensor:
+        if not self._copies:
+            return self._layers[index](inputs)
         if len(self._layers) == 1:
             return self(inputs)
         if inputs is not self._inputs:
@@ -114,7 +119,7 @@ def _siblings(name: str, layers: dict[str, Any]) -> list[str]:
 
 
 def merge_linears(model: nn.Module, device: torch.device) -> list[Product]:
-    """Swaps in merged layers where the device gains by them and the copies fit."""
+    """Swaps in merged layers where the device gains by them. They copy the weights if those fit."""
     if device.type == "cuda":
         # Graphs keep the copies through the update. A model too large for this gains little from fewer calls.
         kinds, room = {nn.Linear, LeanLora}, total_memory(device) // 16
@@ -128,11 +133,14 @@ def merge_linears(model: nn.Module, device: torch.device) -> list[Product]:
     inner = {id(part) for layer in linears.values() for part in layer.modules() if part is not layer}
     # peft's trainable tokens ask what type of layer they wrap.
     layers = {name: layer for name, layer in linears.items() if id(layer) not in inner and "token_adapter" not in name}
-    if sum(layer.weight.nbytes for layer in layers.values()) > room:
-        return []
+    groups = list(dict.fromkeys(tuple(_siblings(name, layers)) for name in layers))
+    # A GPU gains nothing by copying a plain layer alone.
+    copied = {names for names in groups if device.type == "cpu" or len(names) > 1 or type(layers[names[0]]) is LeanLora}
+    if sum(layers[name].weight.nbytes for names in copied for name in names) > room:
+        copied.clear()
     products = []
-    for names in dict.fromkeys(tuple(_siblings(name, layers)) for name in layers):
-        products.append(Product([layers[name] for name in names]))
+    for names in groups:
+        products.append(Product([layers[name] for name in names], copies=names in copied))
         for index, name in enumerate(names):
             model.set_submodule(name, _Share(layers[name], products[-1], index))
     return products
