@@ -55,6 +55,8 @@ class TapeRecorder:
         self.recordings = self.replays = 0
 
     def __call__(self, step):
+        if not self.recordings:
+            step()
         run, tape = InterpretedFunction.run, Tape()
         with patch.object(InterpretedFunction, "run", lambda *args, **kwargs: tape.launch(run, *args, **kwargs)), tape:
             step()

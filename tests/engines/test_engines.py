@@ -72,10 +72,16 @@ def converse(engine):
     return texts, [logprob for each in logprobs.values() for logprob in each]
 
 
-def counting(model, **options):
-    """A generator that has made its start-up checks, and a list that gets the tokens of each of its passes."""
+def forwarded_tokens(model):
+    """A list that gets the number of tokens of each forward pass, in the model or any copy made from now on."""
     counts = []
     model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: counts.append(inputs[0].numel()))
+    return counts
+
+
+def counting(model, **options):
+    """A generator that has made its start-up checks, and the tokens of its passes from then on."""
+    counts = forwarded_tokens(model)
     generator = generator_for(model, **options)
     sample(generator, ["x"], max_completion_length=1)
     counts.clear()

@@ -14,7 +14,7 @@ from tests.tiny import make_model, relative_error
 
 
 def test_no_other_file_reaches_into_a_library():
-    private = re.compile(r"(?<!self)(?<!super\(\))\._(?!_|replace\b|asdict\b|exit\b)\w+")
+    private = re.compile(r"(?<!self)(?<!super\(\))\._(?!_|replace\b|asdict\b|fields\b|exit\b)\w+")
     files = [path for path in Path(llmrl.__file__).parent.rglob("*.py") if path != Path(internals.__file__)]
     assert [(path.name, use) for path in files for use in private.findall(path.read_text())] == []
 

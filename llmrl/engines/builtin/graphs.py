@@ -135,7 +135,7 @@ class Graphs:
         ids = ids.where(ids >= 0, self._drawn[:, 0].index_select(0, (~ids).clamp_(min=0)).long())
         hidden = self._trunk(ids[None], FusedLayout(self._pool, Columns(*columns), 1))
         if self._hidden is None:
-            self._hidden = torch.empty_like(hidden)
+            self._hidden = hidden.new_empty(self._sizes[-1], hidden.shape[1])
         self._hidden[:size] = hidden
 
     def _draw(self, size: int, sampling: Sampling) -> None:
