@@ -276,9 +276,11 @@ def test_nothing_is_prefilled_twice(tmp_path):
     model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: counts.append(inputs[0].numel()))
     game = type("Long", (Game,), {"turns": 4})
     trainer = make_trainer(tmp_path, model=model, prompts_per_step=1, **game_options(game))
+    explore(trainer)  # The first rollout checks the engine.
     counts.clear()
     episodes = explore(trainer).groups[0].episodes
-    assert sum(counts) == len(episodes[0].prompt_ids) - 1 + sum(len(episode.completion_ids) for episode in episodes)
+    # Siblings share the row of the prompt's last token.
+    assert sum(counts) == len(episodes[0].prompt_ids) + sum(len(episode.completion_ids) - 1 for episode in episodes)
 
 
 @pytest.mark.parametrize(("limit", "end"), [({"max_turns": 4}, "max_turns"), ({"max_completion_length": 30}, "length")])

@@ -107,10 +107,12 @@ class _Band:
 
         self.tokens, self._shape = on_device(tokens), (heads, len(tokens), group, -1)
         self._widths = [len(common) * size, own.shape[1] * size]
-        key_positions = on_device((places[..., None] * size + np.arange(size)).reshape(len(tokens), -1))
+        # Pages before these are behind every token. A window may hide any page.
+        behind = 0 if scoring.window else table.positions[tokens].min() // size
+        key_positions = on_device((places[:, behind:, None] * size + np.arange(size)).reshape(len(tokens), -1))
         positions = on_device(table.positions[tokens, None])
         visible = (key_positions <= positions) & scoring.in_window(positions, key_positions)
-        self._mask = additive_mask(visible, pool.dtype)[:, None]
+        self._mask, self._first_masked = additive_mask(visible, pool.dtype)[:, None], int(behind) * size
 
         blocks = on_device(pages * heads + np.arange(heads, dtype=np.int32)[:, None, None])  # [heads, tokens, pages]
         self._shared_keys = rows(blocks[:, 0, : len(common)], dim).mT.flatten()
@@ -150,7 +152,8 @@ class _Band:
         """values: [pages x heads, page size, dim]."""
         for in_fp32 in (starts_in_fp32(query), True):
             scores = self._scores(query if in_fp32 else query * scoring.scale, keys, in_fp32=in_fp32)
-            scores = scoring.cap(scores.mul_(scoring.scale) if in_fp32 else scores).add_(self._mask)
+            scores = scoring.cap(scores.mul_(scoring.scale) if in_fp32 else scores)
+            scores[..., self._first_masked :].add_(self._mask)
             if not are_too_coarse(scores):
                 break
         shares = scoring.softmax(scores).to(query.dtype)
@@ -160,7 +163,7 @@ class _Band:
             mixed = _weighted_sums(values.view(-1, dim), self._values, self._value_starts, weights).view(self._shape)
         if shared:
             matrix = values.index_select(0, self._shared_values).view(len(query), -1, dim)
-            product = torch.bmm(shares[..., :shared].flatten(1, 2), matrix).view(self._shape)
+            product = torch.bmm(shares[..., :shared].contiguous().flatten(1, 2), matrix).view(self._shape)
             mixed = product if mixed is None else mixed.add_(product)
         assert mixed is not None
         return mixed

@@ -18,7 +18,12 @@ def starts_in_fp32(query: Tensor) -> bool:
 
 def are_too_coarse(scores: Tensor) -> bool:
     """Of masked scores. Only those near the top of their row have any probability."""
-    return scores.dtype != torch.float32 and scores.amax(-1).abs_().max().item() > _MAX_ROUNDED_SCORE
+    if scores.dtype == torch.float32:
+        return False
+    if scores.max().item() > _MAX_ROUNDED_SCORE:
+        return True
+    # A row's top is at least its first score, which spares most calls the slower search of each row.
+    return scores[..., 0].min().item() < -_MAX_ROUNDED_SCORE and scores.amax(-1).min().item() < -_MAX_ROUNDED_SCORE
 
 
 def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
