@@ -1,6 +1,7 @@
 """The memory of the KV cache."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Pool:
 
     def release(self) -> None:
         self.layers: dict[int, list[Tensor]] = {}
+        self.memo: dict[Hashable, Any] = {}  # what a layout keeps from pass to pass, while the memory stays
         self.capacity = self.cleared = 0
 
     def reserve(self, capacity: int) -> None:
@@ -41,7 +43,7 @@ class Pool:
                 store[: self.cleared] = old[: self.cleared]
             self.layers[layer], addresses[layer] = stores, torch.tensor([store.data_ptr() for store in stores])
         self.addresses.copy_(addresses)
-        self.capacity = capacity
+        self.capacity, self.memo = capacity, {}
 
     def prepare(self, touched: int, copies: dict[int, int]) -> None:
         """Before a pass that uses only the first `touched` pages."""

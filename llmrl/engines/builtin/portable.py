@@ -76,6 +76,22 @@ def _into_bands(spans: list[_Span], kind: AttentionKind, page_size: int) -> Iter
         yield band, len(shared_pages)
 
 
+class _Store(NamedTuple):
+    """Views of one layer's pages. Making them at each step would cost as much as using them."""
+
+    key_slots: Tensor  # [heads, pages, page size, dim]
+    value_slots: Tensor
+    key_rows: Tensor  # [pages x heads x dim, page size]
+    value_rows: Tensor  # [pages x heads x page size, dim]
+    value_pages: Tensor  # [pages x heads, page size x dim]
+
+    @classmethod
+    def of(cls, keys: Tensor, values: Tensor, size: int) -> _Store:
+        keys, by_slot = keys.unflatten(2, (-1, size)), values.unflatten(2, (size, -1))
+        slots = keys.permute(1, 0, 3, 2), by_slot.transpose(0, 1)
+        return cls(*slots, keys.flatten(0, 2), by_slot.flatten(0, 2), values.flatten(0, 1))
+
+
 def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
     return torch.embedding_bag(table, rows, starts, False, 0, False, weights, True)[0]
 
@@ -105,25 +121,29 @@ class _Band:
         def starts(end: int, step: int) -> Tensor:
             return torch.arange(0, end + 1, step, dtype=torch.int32, device=pool.device)
 
-        self.tokens, self._shape = on_device(tokens), (heads, len(tokens), group, -1)
+        self.tokens, self._shape, self._group = on_device(tokens), (heads, len(tokens) * group, -1), group
         self._widths = [len(common) * size, own.shape[1] * size]
         # Pages before these are behind every token. A window may hide any page.
         behind = 0 if scoring.window else table.positions[tokens].min() // size
-        key_positions = on_device((places[:, behind:, None] * size + np.arange(size)).reshape(len(tokens), -1))
-        positions = on_device(table.positions[tokens, None])
-        visible = (key_positions <= positions) & scoring.in_window(positions, key_positions)
-        self._mask, self._first_masked = additive_mask(visible, pool.dtype)[:, None], int(behind) * size
+        self._key_positions = on_device((places[:, behind:, None] * size + np.arange(size)).reshape(len(tokens), -1))
+        self._first_masked = int(behind) * size
 
         blocks = on_device(pages * heads + np.arange(heads, dtype=np.int32)[:, None, None])  # [heads, tokens, pages]
         self._shared_keys = rows(blocks[:, 0, : len(common)], dim).mT.flatten()
         self._shared_values = blocks[:, 0, : len(common)].flatten()
-        blocks = blocks[:, :, None, len(common) :].expand(self._shape)
+        blocks = blocks[:, :, None, len(common) :].expand(-1, -1, group, -1)
         self._keys, self._values = rows(blocks, dim).flatten(), rows(blocks, size).flatten()
         self._key_starts, self._value_starts = (
             starts(len(self._keys), dim),
             starts(len(self._values), self._widths[1] or 1),
         )
         self._size = size
+
+    def move_to(self, positions: Tensor, scoring: Scoring, dtype: torch.dtype) -> None:
+        """Of the pass's tokens. Nothing else changes from step to step, until a row leaves or takes a page."""
+        positions = positions[self.tokens, None]
+        visible = (self._key_positions <= positions) & scoring.in_window(positions, self._key_positions)
+        self._mask = additive_mask(visible, dtype).repeat_interleave(self._group, 0)
 
     @cached_property
     def _keys_apart(self) -> tuple[Tensor, Tensor]:
@@ -134,39 +154,37 @@ class _Band:
         return (firsts[:, None] + within).flatten(), (places.int() * len(within) + within).flatten()
 
     def _scores(self, query: Tensor, keys: Tensor, *, in_fp32: bool) -> Tensor:
-        """query: [heads, tokens, group, dim]. keys: [pages x heads x dim, page size]."""
-        (heads, _, _, dim), (shared, own), parts = query.shape, self._widths, []
+        """query: [heads, tokens x group, dim]."""
+        (heads, _, dim), (shared, own), parts = query.shape, self._widths, []
         if shared:
-            factors = query.flatten(1, 2), keys.index_select(0, self._shared_keys).view(heads, dim, -1)
-            parts.append((product_in_fp32(*factors) if in_fp32 else torch.bmm(*factors)).view(self._shape))
+            matrix = keys.index_select(0, self._shared_keys).view(heads, dim, -1)
+            parts.append((product_in_fp32 if in_fp32 else torch.bmm)(query, matrix))
         if own:
-            weights = query.unsqueeze(3).expand(-1, -1, -1, own // self._size, -1).flatten()
-            table, rows = keys, self._keys
+            table, rows, weights = keys, self._keys, torch.cat([query] * (own // self._size), 2).view(-1)
             if in_fp32:
                 read, rows = self._keys_apart
                 table, weights = keys.index_select(0, read).float(), weights.float()
             parts.append(_weighted_sums(table, rows, self._key_starts, weights).view(self._shape))
         return torch.cat(parts, -1) if shared and own else parts[0]
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """values: [pages x heads, page size, dim]."""
+    def attend(self, query: Tensor, store: _Store, scoring: Scoring) -> Tensor:
+        heads, tokens, group, _ = query.shape
         for in_fp32 in (starts_in_fp32(query), True):
-            scores = self._scores(query if in_fp32 else query * scoring.scale, keys, in_fp32=in_fp32)
+            queries = (query if in_fp32 else query * scoring.scale).flatten(1, 2)
+            scores = self._scores(queries, store.key_rows, in_fp32=in_fp32)
             scores = scoring.cap(scores.mul_(scoring.scale) if in_fp32 else scores)
             scores[..., self._first_masked :].add_(self._mask)
             if not are_too_coarse(scores):
                 break
-        shares = scoring.softmax(scores).to(query.dtype)
-        (shared, own), dim, mixed = self._widths, values.shape[-1], None
+        shares = scoring.softmax(scores).to(query.dtype) if in_fp32 else scoring.softmax(scores)
+        (shared, own), (of_shared, of_own) = self._widths, shares.split_with_sizes(self._widths, 2)
         if own:
-            weights = (shares[..., shared:] if shared else shares).flatten()
-            mixed = _weighted_sums(values.view(-1, dim), self._values, self._value_starts, weights).view(self._shape)
+            mixed = _weighted_sums(store.value_rows, self._values, self._value_starts, of_own.flatten())
         if shared:
-            matrix = values.index_select(0, self._shared_values).view(len(query), -1, dim)
-            product = torch.bmm(shares[..., :shared].contiguous().flatten(1, 2), matrix).view(self._shape)
-            mixed = product if mixed is None else mixed.add_(product)
-        assert mixed is not None
-        return mixed
+            matrix = store.value_pages.index_select(0, self._shared_values).view(heads, shared, -1)
+            factors = of_shared.contiguous(), matrix
+            mixed = mixed.view(self._shape).add_(torch.bmm(*factors)) if own else torch.bmm(*factors)
+        return mixed.view(heads, tokens, group, -1)
 
 
 class PortableLayout:
@@ -176,31 +194,38 @@ class PortableLayout:
     def __init__(self, pool: Pool, plan: Plan) -> None:
         self._pool, self._plan, self._table = pool, plan, PageTable.of(plan, pool.page_size)
         table = self._table
-        self.positions, sources, self._pages, self._offsets = (
+        self.positions, sources, *slots = (
             torch.from_numpy(each).to(pool.device)
             for each in (table.positions, table.sources, *np.divmod(table.slots, pool.page_size))
         )
-        self._sources = sources if plan.echoes else None
+        self._sources, self._slots = sources if plan.echoes else None, (slice(None), *slots)
         self._bands: dict[AttentionKind, list[_Band]] = {}
 
+    def _bands_for(self, kind: AttentionKind) -> list[_Band]:
+        pool, size = self._pool, self._pool.page_size
+        spans = list(_spans(self._plan, size, kind.scoring.window))
+        last_spans, bands = pool.memo.get(kind, (None, []))
+        if spans != last_spans:
+            bands = [_Band(*each, self._table, kind, pool) for each in _into_bands(spans, kind, size)]
+            pool.memo[kind] = spans, bands
+        for band in bands:
+            band.move_to(self.positions, kind.scoring, pool.dtype)
+        return bands
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        pool, size, heads = self._pool, self._pool.page_size, len(key)
-        keys, values = pool.layers[layer]
+        pool, kind = self._pool, self._pool.kinds[layer]
+        if (store := pool.memo.get(layer)) is None:
+            keys, values = pool.layers[layer]
+            store = pool.memo[layer] = _Store.of(keys, values, pool.page_size)
         if self._sources is not None:
             key, value = key.index_select(1, self._sources), value.index_select(1, self._sources)
-        keys.view(pool.capacity, heads, -1, size)[self._pages, :, :, self._offsets] = key.transpose(0, 1)
-        values.view(pool.capacity, heads, size, -1)[self._pages, :, self._offsets] = value.transpose(0, 1)
-        keys, values = keys.view(-1, size), values.view(-1, size, value.shape[-1])
+        store.key_slots[self._slots], store.value_slots[self._slots] = key, value
 
-        kind = pool.kinds[layer]
         if (bands := self._bands.get(kind)) is None:
-            spans = list(_spans(self._plan, size, scoring.window))
-            bands = self._bands[kind] = [
-                _Band(*each, self._table, kind, pool) for each in _into_bands(spans, kind, size)
-            ]
+            bands = self._bands[kind] = self._bands_for(kind)
         if len(bands) == 1:
-            return bands[0].attend(query, keys, values, scoring)
+            return bands[0].attend(query, store, scoring)
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         for band in bands:
-            output.index_copy_(1, band.tokens, band.attend(query.index_select(1, band.tokens), keys, values, scoring))
+            output.index_copy_(1, band.tokens, band.attend(query.index_select(1, band.tokens), store, scoring))
         return output

@@ -34,7 +34,7 @@ def compiled_on_gpu[F: Callable[..., Any]](batched: int) -> Callable[[F], F]:
         @wraps(function)
         def call(*arguments: Any) -> Any:
             first = arguments[0]
-            if len(first) < _MIN_ROWS or not compiles_on(first.device):
+            if not compiles_on(first.device) or len(first) < _MIN_ROWS:
                 return function(*arguments)
             for tensor in arguments[:batched]:
                 if isinstance(tensor, torch.Tensor):
