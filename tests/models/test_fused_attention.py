@@ -23,6 +23,7 @@ CPU = torch.device("cpu")
 KINDS = {
     "plain": AttentionKind(CacheShape(1, 16, 16), 1, Scoring(0.3, None, None)),
     "window, cap and odd sizes": AttentionKind(CacheShape(2, 24, 12), 2, Scoring(0.3, 20, 1.5)),
+    "chunks": AttentionKind(CacheShape(1, 16, 16), 1, Scoring(0.3, 25, None, is_chunked=True)),
     "sinks": AttentionKind(CacheShape(2, 16, 16), 2, Scoring(0.3, None, None), has_sinks=True),
 }
 
@@ -46,10 +47,10 @@ def test_a_recomputed_model_matches_its_own_forward_pass(monkeypatch):
     assert max(errors(model, network)) < 1e-4
 
 
-@pytest.mark.parametrize("window", [None, 5, 100])
+@pytest.mark.parametrize(("window", "is_chunked"), [(None, False), (5, False), (100, False), (40, True)])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_listed_blocks_cover_the_tree(window, seed):
-    draw, sequences, scoring = random.Random(seed), [(0,) * 200], Scoring(1.0, window, None)
+def test_the_listed_blocks_cover_the_tree(window, is_chunked, seed):
+    draw, sequences, scoring = random.Random(seed), [(0,) * 200], Scoring(1.0, window, None, is_chunked=is_chunked)
     for branch in range(1, 6):
         sequences.append(draw.choice(sequences)[: draw.randrange(200)] + (branch,) * draw.randrange(1, 200))
     keys_met, queries_met, ends, positions = fused._Blocks.of(build_tree(sequences)[1], scoring, 16)

@@ -79,11 +79,10 @@ class FusedLayout:
             partial = normalisers.new_empty(*normalisers.shape, shape.value_dim)
         kernels.attend[len(tiles[0]), shape.heads, parts](
             *(query, query.stride(0), partial, normalisers, addresses, *tiles, scoring.sinks, scoring.scale),
-            WINDOW=scoring.window or 0,
-            SOFTCAP=scoring.softcap or 0.0,
             GROUP=group,
             ROWS=max(power_of_two(self._tile_tokens * group), 16),
             IS_SPLIT=parts > 1,
+            **scoring.kernel_constants,
             **sizes,
             **tiling.launch,
         )

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from llmrl.models.attention.kernels import absorb, absorb_sink, empty_softmax, load_rows, scores_of, store_rows
+from llmrl.models.attention.kernels import (
+    absorb,
+    absorb_sink,
+    empty_softmax,
+    load_rows,
+    scores_of,
+    store_rows,
+    window_start,
+)
 
 
 @triton.jit
@@ -79,7 +87,7 @@ def attend(
     queries = load_rows(query, tokens * query_stride + heads * KEY_DIM, present, KEY_DIM, WIDTH)
     positions = stop - count + rows // GROUP
 
-    begin = tl.maximum(stop - count - WINDOW + 1, 0) // BLOCK * BLOCK if WINDOW else 0
+    begin = tl.maximum(window_start(stop - count, WINDOW), 0) // BLOCK * BLOCK if WINDOW else 0
     share = tl.cdiv(stop - begin, BLOCK * parts) * BLOCK
     top, total, mixed = empty_softmax(ROWS, WIDTH)
     for start in range(begin + part * share, tl.minimum(begin + (part + 1) * share, stop), BLOCK):
@@ -91,7 +99,7 @@ def attend(
         values = load_rows(value_pages, places * VALUE_DIM, stored, VALUE_DIM, WIDTH)
         visible = columns[None, :] <= positions[:, None]
         if WINDOW:
-            visible &= positions[:, None] - columns[None, :] < WINDOW
+            visible &= columns[None, :] >= window_start(positions, WINDOW)[:, None]
         scores = tl.where(visible, scores_of(queries, keys, scale, SOFTCAP), float("-inf"))
         top, total, mixed = absorb(scores, values, top, total, mixed)
 

@@ -34,11 +34,11 @@ class _Span(NamedTuple):
     first: int  # of those pages, the first that is inside the window
 
 
-def _spans(plan: Plan, page_size: int, window: int | None) -> Iterator[_Span]:
+def _spans(plan: Plan, page_size: int, scoring: Scoring) -> Iterator[_Span]:
     for pages, start, count, end in zip(plan.pages, plan.starts, plan.counts, accumulate(plan.counts)):
         for done in range(0, count, _BAND_TOKENS):
             tokens = range(end - count + done, min(end - count + done + _BAND_TOKENS, end))
-            first = max(start + done - window + 1, 0) // page_size if window else 0
+            first = max(scoring.window_start(start + done), 0) // page_size
             yield _Span(tokens, tuple(pages[: (start + done + len(tokens) - 1) // page_size + 1]), first)
 
 
@@ -203,7 +203,7 @@ class PortableLayout:
 
     def _bands_for(self, kind: AttentionKind) -> list[_Band]:
         pool, size = self._pool, self._pool.page_size
-        spans = list(_spans(self._plan, size, kind.scoring.window))
+        spans = list(_spans(self._plan, size, kind.scoring))
         last_spans, bands = pool.memo.get(kind, (None, []))
         if spans != last_spans:
             bands = [_Band(*each, self._table, kind, pool) for each in _into_bands(spans, kind, size)]

@@ -84,7 +84,7 @@ class FusedTreeLayout:
         if (kind := (scoring.window, tiling.block)) not in self._blocks:
             self._blocks[kind] = _Blocks.of(self._tree, scoring, tiling.block)
         settings = {"tokens": key.shape[1], "scale": scoring.scale, "HEADS": len(key), "GROUP": query.shape[2]}
-        settings |= {"WINDOW": scoring.window or 0, "SOFTCAP": scoring.softcap or 0.0, **tiling.dims, **tiling.launch}
+        settings |= scoring.kernel_constants | tiling.dims | tiling.launch
         states = (each.transpose(0, 1).contiguous() for each in (query, key, value))
         return _FusedAttention.apply(*states, scoring.sinks, self._blocks[kind], settings).transpose(0, 1)
 

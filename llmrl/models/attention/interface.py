@@ -20,6 +20,7 @@ class Scoring(NamedTuple):
     window: int | None
     softcap: float | None
     sinks: Tensor | None = None  # [kv heads, queries a head]: each one's score for attending to nothing
+    is_chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
 
     def cap(self, scores: Tensor) -> Tensor:
         """Soft-caps in place."""
@@ -33,8 +34,19 @@ class Scoring(NamedTuple):
         totals = scores.float().logsumexp(-1).view(heads, -1, group)
         return scores.softmax(-1).mul_((totals - self.sinks[:, None]).sigmoid().view(*scores.shape[:-1], 1))
 
+    def window_start(self, positions: Any) -> Any:
+        """The first position that each of these can see, which may be negative."""
+        if self.window is None:
+            return 0
+        return positions - (positions % self.window if self.is_chunked else self.window - 1)
+
     def in_window(self, query_positions: Tensor, key_positions: Tensor) -> Tensor | bool:
-        return self.window is None or query_positions - key_positions < self.window
+        return self.window is None or key_positions >= self.window_start(query_positions)
+
+    @property
+    def kernel_constants(self) -> dict[str, float]:
+        """The kernels take a chunk as a negative window."""
+        return {"WINDOW": (self.window or 0) * (-1 if self.is_chunked else 1), "SOFTCAP": self.softcap or 0.0}
 
 
 class Layout(Protocol):

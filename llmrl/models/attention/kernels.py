@@ -66,13 +66,18 @@ def absorb_sink(scores: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.t
 
 
 @triton.jit
+def window_start(positions: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return positions // -WINDOW * -WINDOW if WINDOW < 0 else positions - WINDOW + 1
+
+
+@triton.jit
 def _sees(
     queries: tl.tensor, keys: tl.tensor, ends: tl.tensor, positions: tl.tensor, WINDOW: tl.constexpr
 ) -> tl.tensor:
     """Of token numbers that broadcast. `ends` and `positions` are padded to whole blocks."""
     visible = (keys <= queries) & (queries < tl.load(ends + keys))
     if WINDOW:
-        visible &= tl.load(positions + queries) - tl.load(positions + keys) < WINDOW
+        visible &= tl.load(positions + keys) >= window_start(tl.load(positions + queries), WINDOW)
     return visible
 
 
