@@ -56,6 +56,15 @@ PACKED = {
         **_ALTERNATING,
     },
     "gemma3_text": {"head_dim": 8, "query_pre_attn_scalar": 4, **_ALTERNATING},
+    # A layer with chunks, and one whose queries sharpen every 11 positions. The probe is too short for either.
+    "llama4_text": {
+        "attention_chunk_size": 12,
+        "no_rope_layer_interval": 2,
+        "floor_scale": 11,
+        "head_dim": 8,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 32,
+    },
 }
 HYBRID = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -72,7 +81,6 @@ PLAIN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
     # Its window is in the mask alone, and longer than the probe.
     "qwen2_moe": {"use_sliding_window": True, **_ALTERNATING, "sliding_window": 12, **_EXPERTS},
-    "llama4_text": {"attention_chunk_size": 12, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
     "bloom": {},
 }
 

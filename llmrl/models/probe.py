@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from llmrl.errors import UsageError
 from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
+from llmrl.models.attention.llama4 import follow_llama4_rules
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.internals import attention_implementation
 from llmrl.models.recurrent.mixers import Mixer, State, find_mixers
@@ -16,7 +17,7 @@ from llmrl.models.recurrent.segments import START, Recurrence, Segment
 from llmrl.models.trunk import has_experts, hidden_states, language_model, output_head
 from llmrl.types import Tree
 
-_ATTENDING = {"full_attention", "sliding_attention", "hybrid"}
+_ATTENDING = {"full_attention", "sliding_attention", "chunked_attention", "hybrid"}
 _NOT_ATTENDING = {"linear_attention", "conv", "mlp", "moe"}
 
 
@@ -170,7 +171,8 @@ def _declared_windows(config: Any, mixers: list[Any]) -> list[tuple[int, int | N
     if others := set(kinds) - _ATTENDING - (_NOT_ATTENDING if mixers else set()):
         raise UnsupportedAttention(f"it has {' and '.join(sorted(others))} layers")
     attending = [(layer, kind) for layer, kind in enumerate(kinds) if kind in _ATTENDING]
-    return [(layer, window if kind == "sliding_attention" else None) for layer, kind in attending]
+    sizes = {"sliding_attention": window, "chunked_attention": getattr(config, "attention_chunk_size", None)}
+    return [(layer, sizes.get(kind)) for layer, kind in attending]
 
 
 def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> tuple[dict[int, AttentionKind], dict[int, State]]:
@@ -183,6 +185,7 @@ def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> tuple[dict[int,
         raise UnsupportedAttention("it mixes tokens outside transformers' attention interface")
     for mixer in mixers:
         mixer.forward = Mixer(mixer)
+    follow_llama4_rules(text)
 
     # Rounding can send a token to other experts, which other tokens will not repeat. A real difference is in every try.
     tries = 3 if dtype != torch.float32 and has_experts(text) else 1

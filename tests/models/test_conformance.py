@@ -15,7 +15,7 @@ SAMPLE = {
     "deepseek_v3": (Cell("grpo", "full", "bf16"), "packed"),
     "smolvlm": (Cell("ppo", "LoRA", "fp32"), "packed"),
     "gpt_oss": (Cell("ppo", "full", "fp32"), "packed"),
-    "llama4": (Cell("ppo", "LoRA", "fp32"), "plain"),
+    "llama4": (Cell("ppo", "LoRA", "fp32"), "packed"),
     "gemma4": (Cell("grpo", "LoRA", "fp32"), "packed"),
     "nemotron_h_omni": (Cell("grpo", "LoRA", "bf16"), "packed"),
 }

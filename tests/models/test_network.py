@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from llmrl import Target, UsageError
 from llmrl.models import heads
+from llmrl.models.attention import llama4
 from llmrl.models.attention.interface import Scoring
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network
@@ -74,6 +75,8 @@ def test_matches_own_forward_pass(family):
     ("family", "owner", "method", "removed"),
     [
         *((family, Scoring, "in_window", lambda *_: True) for family in ("mistral", "gemma2", "gemma3_text")),
+        ("llama4_text", Scoring, "window_start", lambda self, positions: positions - self.window + 1),
+        ("llama4_text", llama4._Adjusted, "sharpness", None),
         ("gemma2", Scoring, "cap", lambda _, scores: scores),
         ("gemma2", Traits, "finish_logits", lambda _, logits: logits),
         ("granite", Traits, "finish_logits", lambda _, logits: logits),
