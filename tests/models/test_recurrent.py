@@ -6,11 +6,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from llmrl.engines.builtin.states import States
 from llmrl.models.attention.interface import Scoring
 from llmrl.models.network import Network
-from llmrl.models.recurrent import segments
+from llmrl.models.recurrent import lean, segments
 from llmrl.models.recurrent.segments import START, segments_of
 from llmrl.packing import build_tree
 from tests.engines.test_engines import PROMPTS, ROOTED_PROMPTS, converse, counting, generator_for, sample, sampler_error
@@ -29,6 +30,23 @@ def test_gradients_and_samples_match_own_forward_pass(family):
     assert max(errors(model, network)) < 1e-4
     episodes = sample(generator_for(model), ROOTED_PROMPTS[:2] + PROMPTS[:2], max_completion_length=5)
     assert sampler_error(model, episodes) < 1e-4
+
+
+def test_the_delta_rule_equals_transformers_over_several_chunks_and_for_one_token():
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, memory, g, beta = (
+        torch.randn(2, *shape, generator=generator)
+        for shape in ((150, 2, 8), (150, 2, 8), (150, 4, 6), (4, 8, 6), (150, 4), (150, 4))
+    )
+    # Some heads forget at once, where a ratio of decays would overflow.
+    inputs = query, key, value, -g.abs() * torch.tensor([0.01, 0.1, 1, 30]), beta.sigmoid()
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    for tokens in (150, 1):
+        given = [each[:, :tokens] for each in inputs]
+        with torch.no_grad():
+            expected = torch_recurrent_gated_delta_rule(*given, initial_state=memory, **options)
+            actual = lean._delta_rule(*given, initial_state=memory.clone(), **options)
+        assert max(map(relative_error, actual, expected)) < 1e-4
 
 
 def test_the_sinks_own_gradient_is_right(monkeypatch):

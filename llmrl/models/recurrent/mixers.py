@@ -1,15 +1,18 @@
 """Runs a model's own recurrent or convolution layer, a mixer, from a given state, and takes the one that it leaves."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from llmrl.models.recurrent.lean import lean_forward
+
 # A convolution's last inputs, or a recurrence's memory, each [rows, ...]. A mixer may have several of a kind.
 type State = dict[tuple[str, int], Tensor]
 
-_MIN_CHUNK, _DELTA_RULE_CHUNK = 8, 64
+_MIN_CHUNK = 8
 
 
 class _Cache:
@@ -24,10 +27,11 @@ class _Cache:
 
     def update_conv_state(self, inputs: Tensor, layer_idx: int, *, conv_kernel_size: int, state_idx: int = 0) -> Tensor:
         key, length = ("conv", state_idx), conv_kernel_size - 1
-        earlier = self.before[key] if self.before else inputs.new_zeros(*inputs.shape[:-1], length)
-        joined = torch.cat([earlier, inputs], -1)
-        self.after[key] = joined[..., inputs.shape[-1] :]
-        return joined
+        # Channels are last in memory, as they are in the layer before.
+        earlier = self.before[key] if self.before else inputs.new_zeros(len(inputs), length, inputs.shape[1])
+        joined = torch.cat([earlier, inputs.mT], 1)
+        self.after[key] = joined[:, inputs.shape[-1] :]
+        return joined.mT
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.before.get(("recurrent", state_idx))
@@ -51,6 +55,9 @@ class Mixer:
         self.layer: int = module.layer_idx
         self._module = module
         self._forward: Callable[..., Tensor] = module.forward
+        # A GPU may have the family's fused kernels.
+        is_stock = type(module).__module__.startswith("transformers.") and "forward" not in vars(module)
+        self._on_cpu = partial(lean_forward(type(module)), module) if is_stock else self._forward
 
     def __call__(self, hidden_states: Tensor, *others: Any, recurrence: Router | None = None, **named: Any) -> Tensor:
         if recurrence is None:
@@ -58,16 +65,14 @@ class Mixer:
         return recurrence.mix(self, hidden_states[0])[None]
 
     def run(self, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-        """hidden: [rows, tokens, width]. An empty state is that of a text's start."""
-        cache, module = _Cache(state), self._module
-        # Rows are padded to whole chunks, at a cost that grows with the chunk's square.
-        chunk = max(1 << (hidden.shape[1] - 1).bit_length(), _MIN_CHUNK)
+        """hidden: [rows, tokens, width]. An empty state is that of a text's start. `state` may be overwritten."""
+        cache, module, forward = _Cache(state), self._module, self._on_cpu if hidden.is_cpu else self._forward
         if (own := getattr(module, "chunk_size", None)) is None:
-            smaller = {"chunk_size": chunk} if hidden.is_cpu and chunk < _DELTA_RULE_CHUNK else {}
-            return self._forward(hidden, cache=cache, **smaller), cache.after
-        module.chunk_size = min(own, chunk)
+            return forward(hidden, cache=cache), cache.after
+        # Rows are padded to whole chunks, at a cost that grows with the chunk's square.
+        module.chunk_size = min(own, max(1 << (hidden.shape[1] - 1).bit_length(), _MIN_CHUNK))
         try:
-            return self._forward(hidden, cache=cache), cache.after
+            return forward(hidden, cache=cache), cache.after
         finally:
             module.chunk_size = own
 
