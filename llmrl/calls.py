@@ -5,9 +5,11 @@ import inspect
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -20,6 +22,21 @@ class Exited(RunError):
 
 class _Expired(BaseException):
     """Not an Exception, so that `except Exception` in the interrupted code lets it through."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A call that is under way."""
+
+    future: Future
+    deadline: float
+
+    @property
+    def is_over(self) -> bool:
+        return self.future.done() or self.deadline <= time.monotonic()
+
+    def wait(self) -> None:
+        wait([self.future], max(self.deadline - time.monotonic(), 0))
 
 
 def is_async(function: Any) -> bool:
@@ -66,10 +83,10 @@ def time_limit(seconds: float) -> Iterator[None]:
             raise _Expired
 
     def watch() -> None:
-        wait = seconds
-        while not done.wait(wait):
+        pause = seconds
+        while not done.wait(pause):
             signal.pthread_kill(caller, signal.SIGVTALRM)
-            wait = 0.5  # in case a bare `except` swallowed it
+            pause = 0.5  # in case a bare `except` swallowed it
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)
     watcher = threading.Thread(target=watch, daemon=True)

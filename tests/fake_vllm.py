@@ -1,10 +1,11 @@
-"""A stand-in for vLLM 0.32 on loopback. It runs a tiny model's own forward pass, and has vLLM's defaults and limits."""
+"""A stand-in for vLLM 0.36 on loopback. It runs a tiny model's own forward pass, and has vLLM's defaults and limits."""
 
 import copy
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import torch
 from peft import PeftModel
@@ -28,7 +29,10 @@ class FakeVllm:
         self.context, self.max_lora_rank, self.logprobs_mode = context, max_lora_rank, logprobs_mode
         self.defaults = {"temperature": 1.0, "top_k": 0, "max_new_tokens": context, **(defaults or {})}
         self.before = self.after = lambda path, body: None
-        self.sees_files = self.applies_weights = self.resets_cache = True
+        self.sees_files = self.applies_weights = True
+        self.names_weights = True  # in each answer, unlike vLLM 0.32
+        self.max_loras, self.running = 3, threading.Event()
+        self.running.set()
         self.requests, self.connections = [], []
         self.restart()
         self._http = _Listener(("127.0.0.1", 0), _Handler)
@@ -53,14 +57,15 @@ class FakeVllm:
     def answer(self, path, body):
         self.requests.append((path, body))
         self.before(path, body)
+        assert path != "/v1/completions" or self.running.wait(60)
         with _ENGINE, torch.no_grad():
             answer = getattr(self, f"_{path.rpartition('/')[2]}")(**body)
         self.after(path, body)
         return answer
 
-    def _server_info(self):
+    def _server_info(self, config_format):
         model = {"dtype": str(self.model.dtype), "quantization": None, "max_model_len": self.context}
-        lora = self.max_lora_rank and {"max_lora_rank": self.max_lora_rank}
+        lora = self.max_lora_rank and {"max_lora_rank": self.max_lora_rank, "max_loras": self.max_loras}
         return {
             "vllm_config": {"model_config": {**model, "logprobs_mode": self.logprobs_mode}, "lora_config": lora},
             "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True},
@@ -76,8 +81,14 @@ class FakeVllm:
         self.label = new_version
         return {"success": True}
 
-    def _reset_prefix_cache(self):
-        return {"success": self.resets_cache}
+    def _pause(self, mode, clear_cache):
+        assert (mode, clear_cache) == ("keep", "true")
+        self.running.clear()
+        return {"status": "paused"}
+
+    def _resume(self):
+        self.running.set()
+        return {"status": "resumed"}
 
     def _sees(self, folder):
         return self.sees_files and Path(folder).is_absolute() and any(Path(folder).glob("*.safetensors"))
@@ -104,6 +115,7 @@ class FakeVllm:
             if not self._sees(kwargs["weights_path"]):
                 raise Failure(500, "Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
         elif self.applies_weights:
+            assert not self.running.is_set(), "a GPU has no room for a reload unless it is paused"
             old, self.model = self.model, None  # vLLM does not survive a failure from here on
             assert self._sees(kwargs["weights_path"])
             model = copy.deepcopy(old)
@@ -117,11 +129,13 @@ class FakeVllm:
         if len(prompt) + max_tokens > self.context or len(options.get("stop", ())) > 4:
             raise Failure(400, "The request is over a limit.")
         network = self.adapters.get(model, self.model)
+        is_named = self.names_weights and options.get("return_weight_versions")
+        choice = {"weight_versions": [{"version": self.label, "start": 0}]} if is_named else {}
         if prompt_logprobs is None:
-            return {"choices": [self._generate(network, prompt, max_tokens, self.defaults | options)]}
+            return {"choices": [choice | self._generate(network, prompt, max_tokens, self.defaults | options)]}
         rows = network(input_ids=torch.tensor([prompt])).logits[0].float().log_softmax(-1)
         scores = [{token: {"logprob": float(row[token])}} for row, token in zip(rows, prompt[1:])]
-        return {"choices": [{"prompt_logprobs": [None, *scores]}]}
+        return {"choices": [choice | {"prompt_logprobs": [None, *scores]}]}
 
     def _generate(self, network, prompt, max_tokens, options):
         stops = {*options.get("stop_token_ids", ())}
@@ -159,8 +173,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        path, _, query = self.path.partition("?")
         try:
-            status, answer = 200, self.server.fake.answer(self.path.partition("?")[0], body)
+            status, answer = 200, self.server.fake.answer(path, body | dict(parse_qsl(query)))
         except Failure as failure:
             if not failure.args:
                 self.close_connection = True

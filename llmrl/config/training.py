@@ -8,6 +8,7 @@ from llmrl.config.options import Checked, option, refuse, rules_of
 from llmrl.redaction import redacted
 
 MAX_GENERATIONS, MAX_EPISODES = 2**14, 2**20  # for one prompt, and in one rollout
+MAX_STALENESS = 64
 REWARD_MODEL_BETA = 0.05
 # Tabs and line breaks are ordinary, unless the rest of a LaTeX command follows.
 _LOST_BACKSLASH = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|\r(?!\n)|\t(?:ext[a-z]*\{|imes\b|heta\b|frac\{)|\neq\b")
@@ -63,6 +64,9 @@ class TrainingConfig(metaclass=Checked):
     max_completion_length: int = option(256, "Most tokens after the prompt, over all turns.", at_least=1, at_most=2**20)
     temperature: float = option(1.0, "Used both to sample and to score.", above=0)
     stop_strings: list[str] | None = option(None, "A reply ends with the token that completes one of these.")
+    max_staleness: int = option(
+        0, "Steps that sampling may run ahead of the update.", at_least=0, at_most=MAX_STALENESS, free_on_resume=True
+    )
 
     # Tools and environments
     max_turns: int = option(16, "Most turns that the model takes in an episode.", at_least=1)
@@ -96,7 +100,7 @@ class TrainingConfig(metaclass=Checked):
     )
     normalizer_length: int | None = option(None, "For constant; max_completion_length if unset.", at_least=1)
     sampler_correction_cap: float | None = option(
-        2.0, "Cap on the weight that corrects for the sampler's rounding; null turns the correction off.", at_least=1
+        2.0, "Cap on the weight that corrects for the sampler's rounding and staleness; null for no weight.", at_least=1
     )
     beta: float = option(
         0.0,

@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from llmrl.engines.drawing import Draft, extend
 from llmrl.engines.in_process import InProcessEngine
-from llmrl.engines.protocol import Reply, Request, Sampling
+from llmrl.engines.protocol import Reply, Request, Rollout, Sampling
 from llmrl.models.hardware import working_memory
 from llmrl.models.network import Network
 from llmrl.models.probe import agree, probe_tokens
@@ -46,7 +46,7 @@ class PlainEngine(InProcessEngine):
         return agree(padded - padded.mean(), alone - alone.mean(), dtype)
 
 
-class PlainRollout:
+class PlainRollout(Rollout):
     def __init__(self, engine: PlainEngine, sampling: Sampling) -> None:
         self._engine, self._sampling = engine, sampling
         self._waiting: list[Request] = []
@@ -60,6 +60,10 @@ class PlainRollout:
 
     def release(self, key: int) -> None:
         """Nothing is kept between turns."""
+
+    def unfinished(self) -> list[Request]:
+        """A reply is written in one step, so none has begun."""
+        return list(self._waiting)
 
     def close(self) -> None:
         self._waiting.clear()

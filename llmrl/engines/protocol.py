@@ -48,6 +48,10 @@ class Request:
     max_tokens: int
     seed: int
     max_length: int  # what the episode may grow to over all its turns
+    begun: tuple[Tokens, tuple[float, ...]] = (
+        (),
+        (),
+    )  # the reply's start and its log-probabilities, from another rollout
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,14 @@ class Rollout(Protocol):
 
     def release(self, key: int) -> None:
         """The episode will not be continued."""
+
+    def unfinished(self) -> list[Request]:
+        """Of a local engine: the open requests, each with what has been drawn for it, for a later rollout to finish."""
+        raise NotImplementedError
+
+    def confirm(self) -> None:
+        """Of a server, whose rollout outlasts a change of weights: raises unless all replies came from the policy."""
+        raise NotImplementedError
 
     def close(self) -> None: ...
 

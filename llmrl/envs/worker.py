@@ -5,20 +5,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from concurrent.futures import Future
 from typing import Any
 
-from llmrl.calls import exit_as_error, is_async, settled, start_async
-
-
-@dataclass(frozen=True)
-class Pending:
-    future: Future
-    deadline: float
-
-    def wait(self) -> None:
-        wait([self.future], max(self.deadline - time.monotonic(), 0))
+from llmrl.calls import Pending, exit_as_error, is_async, settled, start_async
 
 
 def _serve(jobs: queue.SimpleQueue) -> None:
@@ -44,7 +34,7 @@ class Worker:
         else:
             if self._thread is None:
                 self._jobs = queue.SimpleQueue()
-                self._thread = threading.Thread(target=_serve, args=(self._jobs,), daemon=True)
+                self._thread = threading.Thread(target=_serve, args=(self._jobs,), name="llmrl-episode", daemon=True)
                 self._thread.start()
             future = Future()
             future.set_running_or_notify_cancel()

@@ -8,13 +8,13 @@ from typing import Any
 
 lazy from transformers.utils import get_json_schema
 
-from llmrl.calls import declared_arguments, exit_as_error, settled, time_limit
+from llmrl.calls import Pending, declared_arguments, exit_as_error, settled, time_limit
 from llmrl.copies import own_copy
 from llmrl.envs.feedback import Feedback
-from llmrl.envs.worker import Pending, Worker
-from llmrl.errors import UsageError
+from llmrl.envs.worker import Worker
+from llmrl.errors import Terminated, UsageError
 from llmrl.references import resolve
-from llmrl.seeds import OwnGlobals, watch_for_seeding
+from llmrl.seeds import OwnGlobals
 from llmrl.types import Message
 
 logger = logging.getLogger("llmrl")
@@ -25,7 +25,7 @@ type Waiting[T] = Generator[Pending, Any, T]
 HOOKS = ("reset", "on_reply", "get_reward", "close")
 
 
-class _GlobalsSeeded(BaseException):
+class GlobalsSeeded(BaseException):
     """Calls that overlapped may have drawn each other's numbers. Not an Exception, which would end one episode."""
 
 
@@ -63,7 +63,7 @@ class World:
         self.timeout, self.max_output = timeout, max_output
         named = environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
         self.factories = {name: factory and _resolved(factory) for name, factory in named.items()}
-        self.gives_rewards = self._seeds_globals = False
+        self.gives_rewards = self.takes_turns = False
         self._schemas = {name: self._inspect(factory) for name, factory in self.factories.items()}
 
     def _inspect(self, factory: Callable[[], Any] | None) -> list[dict[str, Any]]:
@@ -108,37 +108,31 @@ class World:
     def schemas(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         return self._schemas[self.kind(row)]
 
-    def play[T](self, count: int, rollout: Callable[[list[Scene]], T]) -> T:
-        """Runs `rollout` with a scene for each of `count` episodes.
-
-        Their calls overlap until one seeds a global generator. The rollout then starts again with calls that take
-        turns, as they do from then on.
-        """
-        if not self._seeds_globals:
-            try:
-                with self._scenes(count, watch_for_seeding()) as scenes:
-                    return rollout(scenes)
-            except _GlobalsSeeded:
-                self._seeds_globals = True
-                logger.warning(
-                    "An environment or tool seeds a global random generator, so calls now run one at a time, each "
-                    "episode with its own state of it. With a generator such as random.Random(seed) they would overlap."
-                )
-        with self._scenes(count, None) as scenes:
-            return rollout(scenes)
+    def take_turns(self) -> None:
+        """From now on calls run one at a time, since one has seeded a global generator."""
+        self.takes_turns = True
+        logger.warning(
+            "An environment or tool seeds a global random generator, so calls now run one at a time, each "
+            "episode with its own state of it. With a generator such as random.Random(seed) they would overlap."
+        )
 
     @contextmanager
-    def _scenes(self, count: int, was_seeded: Callable[[], bool] | None) -> Iterator[list[Scene]]:
-        """All are closed on the way out, whatever happened."""
-        scenes = [Scene(self, was_seeded) for _ in range(count)]
+    def scenes(self, count: int, was_seeded: Callable[[], bool] = bool) -> Iterator[list[Scene]]:
+        """One for each of `count` episodes. All are closed on the way out, whatever happened.
+
+        Unless calls take turns, one that ends while `was_seeded()` holds raises `GlobalsSeeded`.
+        """
+        scenes = [Scene(self, None if self.takes_turns else was_seeded) for _ in range(count)]
+        is_hurried = False
         try:
             yield scenes
-        except _GlobalsSeeded:
-            # A call that is under way may still seed a generator, or make an environment that has to be closed.
-            for scene in scenes:
-                scene.finish_call()
+        except KeyboardInterrupt, Terminated:
+            is_hurried = True
             raise
         finally:
+            # A call that is under way may still seed a generator, or make an environment that has to be closed.
+            for scene in scenes:
+                scene.end_call(is_hurried=is_hurried)
             closing = [(scene, pending) for scene in scenes if (pending := scene.start_closing())]
             for scene, pending in closing:
                 pending.wait()
@@ -171,13 +165,17 @@ class Scene:
         self._pending = pending = self.worker.start(function, *arguments, **keywords)
         yield pending
         if self._was_seeded():
-            raise _GlobalsSeeded
+            raise GlobalsSeeded
         self._pending = None
         return self.worker.result(pending)
 
-    def finish_call(self) -> None:
-        """Sees out a call whose result nobody wants."""
-        if self._pending is not None:
+    def end_call(self, *, is_hurried: bool) -> None:
+        """Sees out a call whose result nobody wants or, in a hurry, cancels it if it is async."""
+        if self._pending is None:
+            return
+        if is_hurried:
+            self._pending.future.cancel()
+        else:
             self._pending.wait()
             with suppress(Exception):
                 self.worker.result(self._pending)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import batched
 from typing import Any
 
-from llmrl.calls import exit_as_error, is_async, settled, start_async, time_limit
+from llmrl.calls import Pending, exit_as_error, is_async, settled, start_async, time_limit
 from llmrl.copies import own_copy
 from llmrl.errors import RewardError
 from llmrl.rewards.arguments import Row, row_arguments
@@ -19,7 +19,7 @@ ENVIRONMENT_TERM = "environment"
 _ATTEMPTS = 3
 _ATTEMPTS_AT_TIMEOUT = 2  # Each costs a whole reward_timeout.
 
-type _Group = Sequence[int]  # places among a rank's rows
+type _Group = tuple[int, ...]  # places among a rank's rows
 
 
 def _place(rows: Sequence[Row]) -> str:
@@ -52,6 +52,7 @@ class _Call:
     def __init__(
         self, reward: Reward, rows: Sequence[Row], environments: Sequence[Any], trainer_state: Any, timeout: float
     ) -> None:
+        self.rows = rows
         self.metrics: list[tuple[str, float]] = []
         self.extras: list[dict[str, Any]] = [{} for _ in rows]
         others: dict[str, Any] = {"log_metric": self._log_metric, "log_extra": self._log_extra}
@@ -63,6 +64,11 @@ class _Call:
         self._arguments |= {name: value for name, value in others.items() if reward.takes(name)}
         self._function, self._timeout, self._deadline = reward.function, timeout, time.monotonic() + timeout
         self._future = start_async(reward.function, **self._arguments) if is_async(reward.function) else None
+
+    @property
+    def pending(self) -> Pending:
+        assert self._future is not None
+        return Pending(self._future, self._deadline)
 
     def _log_metric(self, name: str, value: float) -> None:
         self.metrics.append((name, float(value)))
@@ -88,6 +94,25 @@ class _Call:
             self._future.cancel()
 
 
+def _if_any(environments: Sequence[Any]) -> Sequence[Any]:
+    return environments if any(each is not None for each in environments) else ()
+
+
+@dataclass(frozen=True)
+class HeadStart:
+    """The first calls of the async rewards on one group, made before the rest of its step is ready."""
+
+    by_reward: dict[str, _Call]
+
+    @property
+    def calls(self) -> list[Pending]:
+        return [call.pending for call in self.by_reward.values()]
+
+    def cancel(self) -> None:
+        for call in self.by_reward.values():
+            call.cancel()
+
+
 @dataclass
 class Grades:
     """What the rewards made of one rank's rows."""
@@ -106,14 +131,16 @@ class _Grading:
         self, scorer: Scorer, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], allowed: int
     ) -> None:
         self._scorer, self._rows, self._state, self._allowed = scorer, rows, trainer_state, allowed
-        self._environments = environments if any(each is not None for each in environments) else ()
+        self._environments = _if_any(environments)
+        self._head_starts: dict[_Group, HeadStart] = {}
         self._terms: list[dict[str, float | None]] = [{} for _ in rows]
         self._extras: list[dict[str, Any]] = [{} for _ in rows]
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._unscored: set[int] = set()
         self._grades = Grades()
 
-    def run(self, groups: Sequence[_Group]) -> Grades:
+    def run(self, groups: Sequence[_Group], head_starts: Sequence[HeadStart]) -> Grades:
+        self._head_starts = dict(zip(groups, head_starts))
         broken = [sum(self._rows[index][1].error is not None for index in group) for group in groups]
         self._grade([group for group, count in zip(groups, broken) if not count], excused=False)
         # A failed episode keeps its place, since rewards may count on a group's size. If a reward trips over it,
@@ -136,40 +163,47 @@ class _Grading:
         return Score(sum(weighted) if weighted and index not in self._unscored else None, terms, self._extras[index])
 
     def _grade(self, groups: Sequence[_Group], *, excused: bool) -> None:
-        indices = [index for group in groups for index in group]
-        calls = [self._start(reward, indices) for reward in self._scorer.rewards] if indices else []
+        indices = [*group for group in groups]
+        rewards = self._scorer.rewards if groups else []
+        calls = [self._first_calls(reward, groups) for reward in rewards]
         try:
-            for reward, call in zip(self._scorer.rewards, calls):
-                if error := self._finish_with_retries(reward, call, indices):
+            for reward, first in zip(rewards, calls):
+                if error := self._finish_with_retries(reward, first, indices):
                     self._group_by_group(reward, groups, error, excused=excused)
         finally:
-            for call in calls:
+            for call in [*first for first in calls]:
                 call.cancel()
+
+    def _first_calls(self, reward: Reward, groups: Sequence[_Group]) -> list[_Call]:
+        """Head starts count as one attempt, so a failure is treated as it would be without them."""
+        if self._head_starts and is_async(reward.function):
+            return [self._head_starts[group].by_reward[reward.name] for group in groups]
+        return [self._start(reward, [*group for group in groups])]
 
     def _start(self, reward: Reward, indices: Sequence[int]) -> _Call:
         environments = [self._environments[index] for index in indices] if self._environments else ()
         return _Call(reward, [self._rows[index] for index in indices], environments, self._state, self._scorer.timeout)
 
-    def _finish(self, reward: Reward, call: _Call, indices: Sequence[int]) -> Exception | None:
-        """Keeps the call's scores and logs, or else gives its error."""
+    def _finish(self, reward: Reward, calls: Sequence[_Call], indices: Sequence[int]) -> Exception | None:
+        """Keeps the scores and logs of these calls, which cover `indices` in order, or else gives the first error."""
         try:
-            result = call.result()
+            results = [call.result() for call in calls]
         except Exception as error:
             return error
-        values = _numbers(reward, result, [self._rows[index] for index in indices])
-        for index, value, extras in zip(indices, values, call.extras):
+        values = [*_numbers(reward, result, call.rows) for call, result in zip(calls, results)]
+        for index, value, extras in zip(indices, values, [*call.extras for call in calls]):
             self._terms[index][reward.name] = value
             self._extras[index] = extras | self._extras[index]
-        for name, logged in call.metrics:
+        for name, logged in [*call.metrics for call in calls]:
             self._metrics[name].append(logged)
         return None
 
     def _retry(self, reward: Reward, indices: Sequence[int]) -> Exception | None:
         self._grades.retries += 1
-        return self._finish(reward, self._start(reward, indices), indices)
+        return self._finish(reward, [self._start(reward, indices)], indices)
 
-    def _finish_with_retries(self, reward: Reward, call: _Call, indices: Sequence[int]) -> Exception | None:
-        error, attempts = self._finish(reward, call, indices), 1
+    def _finish_with_retries(self, reward: Reward, calls: Sequence[_Call], indices: Sequence[int]) -> Exception | None:
+        error, attempts = self._finish(reward, calls, indices), 1
         while error and attempts < (_ATTEMPTS_AT_TIMEOUT if isinstance(error, TimeoutError) else _ATTEMPTS):
             error, attempts = self._retry(reward, indices), attempts + 1
         return error
@@ -207,12 +241,32 @@ class Scorer:
         grades = self.grade_share(rows, trainer_state, environments, group_size=group_size, total=len(rows))
         return grades.scores, grades.metrics
 
+    @property
+    def reads_state(self) -> bool:
+        return any(reward.takes("trainer_state") for reward in self.rewards)
+
+    def head_start(self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any]) -> HeadStart:
+        """For one group, from any thread. Plain functions wait for `grade_share`: they may need the main thread."""
+        is_scored = any(episode.error is None for _, episode in rows)
+        rewards = [reward for reward in self.rewards if is_scored and is_async(reward.function)]
+        return HeadStart({r.name: _Call(r, rows, _if_any(environments), trainer_state, self.timeout) for r in rewards})
+
     def grade_share(
-        self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any], *, group_size: int, total: int
+        self,
+        rows: Sequence[Row],
+        trainer_state: Any,
+        environments: Sequence[Any],
+        *,
+        group_size: int,
+        total: int,
+        head_starts: Sequence[HeadStart] = (),
     ) -> Grades:
-        """One rank's share of `total` rows. Pass every rank's result to `require_few_failures`."""
+        """One rank's share of `total` rows. Pass every rank's result to `require_few_failures`.
+
+        `head_starts` has one for each group, or none.
+        """
         groups = list(batched(range(len(rows)), group_size))
-        return _Grading(self, rows, trainer_state, environments, self._allowed(total)).run(groups)
+        return _Grading(self, rows, trainer_state, environments, self._allowed(total)).run(groups, head_starts)
 
     def require_few_failures(self, shares: Sequence[Grades]) -> None:
         if sum(len(share.failures) for share in shares) > self._allowed(sum(len(share.scores) for share in shares)):

@@ -1,23 +1,19 @@
-"""Drives an engine and the episodes' environments until every episode has ended."""
+"""Turns tasks into groups of episodes, on one engine."""
 
-import time
-from collections.abc import Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.config.training import MAX_GENERATIONS
-from llmrl.engines.protocol import Engine, Request, Rollout, Sampling
-from llmrl.envs.worker import Pending
+from llmrl.engines.protocol import Engine, Sampling
 from llmrl.envs.world import Scene
 from llmrl.errors import UsageError
+from llmrl.rollout.driver import Driver, Procedure
 from llmrl.rollout.episodes import Limits, Play
 from llmrl.types import Episode, Task
-
-# Calls this quick are waited for, so that their episodes rejoin the batch together and runs repeat exactly.
-_QUICK_CALL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,51 +40,6 @@ class RolloutSettings:
             )
 
 
-class _Driver:
-    def __init__(self, rollout: Rollout, plays: Sequence[Generator[Request | Pending, Any, Episode]]) -> None:
-        self._rollout, self._plays = rollout, plays
-        self._episodes: dict[int, Episode] = {}
-        self._calls: dict[int, Pending] = {}
-        self._submitted: set[int] = set()
-
-    def run(self) -> list[Episode]:
-        ready: dict[int, Any] = dict.fromkeys(range(len(self._plays)))
-        while len(self._episodes) < len(self._plays):
-            self._resume_all(ready)
-            if self._rollout.busy:
-                ready = {reply.key: reply for reply in self._rollout.step()}
-            elif self._calls:
-                ready = {}
-                patience = min(call.deadline for call in self._calls.values()) - time.monotonic()
-                wait([call.future for call in self._calls.values()], max(patience, 0), FIRST_COMPLETED)
-            now = time.monotonic()
-            ready |= {key: None for key, call in self._calls.items() if call.future.done() or call.deadline <= now}
-        return [self._episodes[key] for key in range(len(self._plays))]
-
-    def _resume_all(self, ready: dict[int, Any]) -> None:
-        while ready:
-            for key in sorted(ready):
-                self._resume(key, ready[key])
-            fresh = {key: self._calls[key].future for key in ready if key in self._calls}
-            done = wait(fresh.values(), _QUICK_CALL_SECONDS).done if fresh else set()
-            ready = {key: None for key, future in fresh.items() if future in done}
-
-    def _resume(self, key: int, value: Any) -> None:
-        self._calls.pop(key, None)
-        try:
-            awaited = self._plays[key].send(value)
-        except StopIteration as end:
-            self._episodes[key] = end.value
-            if key in self._submitted:
-                self._rollout.release(key)
-            return
-        if isinstance(awaited, Pending):
-            self._calls[key] = awaited
-        else:
-            self._submitted.add(key)
-            self._rollout.submit(awaited)
-
-
 class Sampler:
     def __init__(self, engine: Engine, chat: ChatFormat, model: Any, context: int | None) -> None:
         self.engine, self._chat, self.stop_ids, self._context = engine, chat, chat.stop_ids(model), context
@@ -101,19 +52,40 @@ class Sampler:
         scenes: Sequence[Scene] | None = None,
     ) -> list[list[Episode]]:
         """A group of episodes for each task, drawn with that task's seed. `scenes` has one for each episode."""
-        size, stop_strings, decode = settings.num_generations, settings.stop_strings or (), self._chat.tokenizer.decode
-        sampling = Sampling(
-            settings.temperature, settings.top_k, settings.top_p, self.stop_ids, tuple(stop_strings), decode
-        )
+        size, groups = settings.num_generations, [list[Episode]() for _ in tasks]
+        with closing(self.driver(settings)) as driver, driver.engaged():
+            for place, (task, seed, group) in enumerate(zip(tasks, seeds, groups)):
+                own_scenes = scenes[place * size : (place + 1) * size] if scenes else ()
+                self.add_group(driver, task, seed, settings, own_scenes, group.extend)
+            while not driver.is_finished:
+                driver.advance()
+        return groups
+
+    def driver(self, settings: RolloutSettings) -> Driver:
+        stop_strings, decode = tuple(settings.stop_strings or ()), self._chat.tokenizer.decode
+        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, self.stop_ids, stop_strings, decode)
+        return Driver(self.engine, sampling)
+
+    def add_group(
+        self,
+        driver: Driver,
+        task: Task,
+        seed: int,
+        settings: RolloutSettings,
+        scenes: Sequence[Scene],
+        on_end: Callable[[list[Episode]], None],
+    ) -> None:
+        """Gives `driver` the task's episodes, which `on_end` gets once all have ended. `scenes` may be empty."""
         limits = Limits(settings.max_completion_length, settings.max_turn_length, settings.max_turns, self._context)
-        plays = []
-        for key in range(len(tasks) * size):
-            group, sample = divmod(key, size)
-            play = Play(key, tasks[group], self._chat, self.stop_ids, limits)
-            plays.append(play.run(seeds[group], sample, scenes[key] if scenes else None))
-        with closing(self.engine.start(sampling)) as rollout:
+        ended: dict[int, Episode] = {}
+
+        def procedure(sample: int, key: int) -> Procedure:
+            play = Play(key, task, self._chat, self.stop_ids, limits)
+            episode = yield from play.run(seed, sample, scenes[sample] if scenes else None)
             # Greedy tokens are scored at temperature 1.
-            episodes = [
-                replace(each, temperature=settings.temperature or 1.0) for each in _Driver(rollout, plays).run()
-            ]
-        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+            ended[sample] = replace(episode, temperature=settings.temperature or 1.0)
+            if len(ended) == settings.num_generations:
+                on_end([ended[each] for each in sorted(ended)])
+
+        for sample in range(settings.num_generations):
+            driver.add(partial(procedure, sample))

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -24,8 +25,9 @@ from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.runs.run import Run
 from llmrl.runs.state import Position
 from llmrl.seeds import derive_seed, seeded_globals
-from llmrl.session import Session, rollout_seed
+from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
+from llmrl.trainers.supply import Supply
 from llmrl.types import Group, Target, Task
 
 
@@ -67,22 +69,9 @@ class Loop:
         if run.position.step == 0 or run.is_due(config.eval_steps):
             self._evaluate(run)
 
-        while not self._is_finished(run.position) and not callbacks.take("should_training_stop"):
-            callbacks.begin_step()
-            experience = self.explore(run.position)
-            with run.uninterrupted():
-                try:
-                    position, metrics = self.learn(run.position, experience)
-                except _CutShort as cut:
-                    run.finish_step(*cut.step, experience.groups, experience.targets)
-                    raise
-                run.finish_step(position, metrics, experience.groups, experience.targets)
-            callbacks.end_step(metrics, self.schedule.epochs(position.cursor))
-            run.stop_if_needed()
-            if callbacks.take("should_evaluate") or run.is_due(config.eval_steps):
-                self._evaluate(run)
-            if callbacks.take("should_save") or run.is_due(config.save_steps):
-                self._save_checkpoint(run)
+        with self._supply(config.max_staleness) as supply:
+            while not self._is_finished(run.position) and not callbacks.take("should_training_stop"):
+                self._step(run, supply)
 
         callbacks.end_epoch()
         self._evaluate(run)
@@ -91,19 +80,50 @@ class Loop:
         run.save_final()
         callbacks.call("on_train_end")
 
+    def _step(self, run: Run, supply: Supply) -> None:
+        config, callbacks = self.config, self.callbacks
+        callbacks.begin_step()
+        experience = self._explore(run.position, supply)
+        with run.uninterrupted():
+            try:
+                position, metrics = self.learn(run.position, experience)
+            except _CutShort as cut:
+                run.finish_step(*cut.step, experience.groups, experience.targets)
+                raise
+            run.finish_step(position, metrics, experience.groups, experience.targets)
+        callbacks.end_step(metrics, self.schedule.epochs(position.cursor))
+        run.stop_if_needed()
+        if callbacks.take("should_evaluate") or run.is_due(config.eval_steps):
+            self._evaluate(run)
+        if callbacks.take("should_save") or run.is_due(config.save_steps):
+            self._save_checkpoint(run)
+
+    @contextmanager
+    def _supply(self, max_staleness: int) -> Iterator[Supply]:
+        config, on_ranks = self.config, self.ranks.together if self.rows_repeat else self.ranks.on_main
+
+        def draw(cursor: int) -> tuple[list[Task], int]:
+            return on_ranks(partial(self.schedule.draw, cursor, config.prompts_per_step))
+
+        with self.collector.pipeline(config.select(RolloutSettings), ahead=max_staleness > 0) as pipeline:
+            yield Supply(pipeline, draw, self._is_finished, config.seed, max_staleness)
+
     def explore(self, position: Position) -> Experience:
+        """For one step on its own, with nothing sampled ahead."""
+        with self._supply(0) as supply:
+            return self._explore(position, supply)
+
+    def _explore(self, position: Position, supply: Supply) -> Experience:
         """Samples, scores, and works out what to train towards."""
         config, stopwatch, started = self.config, Stopwatch(), time.perf_counter()
-        cursor, resamples = position.cursor, self.algorithm.max_resamples
+        cursor, resamples, staleness = position.cursor, self.algorithm.max_resamples, 0
         sampled: list[Group] = []
         kept: list[Group] = []
         logged: dict[str, float] = {}
-        on_ranks = self.ranks.together if self.rows_repeat else self.ranks.on_main
         for attempt in range(1 + resamples):
-            tasks, cursor = on_ranks(partial(self.schedule.draw, cursor, config.prompts_per_step))
-            seed = rollout_seed(config.seed, position.step, attempt)
-            groups, more = self.collector.collect(tasks, seed, config.select(RolloutSettings), stopwatch)
-            sampled, logged = sampled + groups, more | logged
+            delivery = supply.take(replace(position, cursor=cursor), attempt, stopwatch)
+            groups, cursor, staleness = delivery.groups, delivery.cursor, max(staleness, delivery.staleness)
+            sampled, logged = sampled + groups, delivery.logged | logged
             kept += [group for group in groups if not (resamples and group.is_tied)]
             if len(kept) >= config.prompts_per_step:
                 break
@@ -114,8 +134,13 @@ class Loop:
             targets, estimates = self.algorithm.targets(
                 kept[: config.prompts_per_step], position.beta, self.session.measure, self.ranks
             )
+        if staleness and config.sampler_correction_cap is None:
+            # No weight corrects for the older policy, so the ratio has to.
+            targets = [replace(target, old_logprobs=torch.tensor(target.episode.logprobs)) for target in targets]
         metrics = rollout_metrics(sampled, has_rewards=self.algorithm.setup.has_rewards)
         metrics |= {"completions/trained": len(targets), **estimates}
+        if config.max_staleness:
+            metrics["staleness"] = staleness
         if (skipped := cursor - position.cursor - len(sampled)) or config.skip_long_prompts:
             metrics["rows_skipped"] = skipped
         metrics |= {name: value for name, value in logged.items() if name not in metrics}
@@ -127,7 +152,7 @@ class Loop:
             updated, failure = self._update(experience.targets, step, beta)
         metrics: dict[str, Any] = {"step": step, **experience.metrics, **({"beta": beta} if beta else {})}
         metrics |= {name: value for name, value in updated.items() if name not in metrics}  # A loss_func may log any.
-        metrics |= {"step": step, "step_time": time.perf_counter() - experience.started, **stopwatch.seconds}
+        metrics |= {"step": step, **stopwatch.metrics(time.perf_counter() - experience.started)}
         beta = self.algorithm.next_beta(beta, updated.get("kl_per_reply"))
         position = replace(position, step=step, cursor=experience.cursor, beta=beta)
         if failure is not None:

@@ -1,6 +1,6 @@
 """Trains the quickstart task through a real vLLM server on loopback, and fails if anything is amiss.
 
-    python scripts/vllm/check.py [lora] [faults] [full]
+    python scripts/vllm/check.py [lora] [lora-ahead] [faults] [full] [full-ahead]
 
 Run it from the repository's root. It starts the server with serve.sh, and stops it at the end.
 """
@@ -14,8 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -29,7 +30,7 @@ from llmrl import GRPOConfig, GRPOTrainer
 from llmrl.engines.vllm import weights as vllm_export
 from llmrl.engines.vllm.server import Server
 from llmrl.errors import RunError, UsageError
-from llmrl.types import Episode
+from llmrl.runs.state import Position
 
 SERVE = str(Path(__file__).with_name("serve.sh"))
 RECIPE = yaml.safe_load(Path("recipes/addition_grpo.yaml").read_text())
@@ -126,16 +127,9 @@ def full(url: str, folder: Path) -> None:
     stops = ["=", " is"]
     changes = SMALL | {"reward_funcs": varied, "temperature": 0.7, "stop_strings": stops, "max_steps": 1}
     trainer = trainer_for(url, folder / "stops", **changes)
-    episodes: list[Episode] = []
-    sample = trainer.session.sampler.sample
-
-    def record(*arguments: Any, **settings: Any) -> Any:
-        groups = sample(*arguments, **settings)
-        episodes.extend(episode for group in groups for episode in group)
-        return groups
-
-    with patch.object(trainer.session.sampler, "sample", record):
-        trainer.train()
+    groups = trainer.loop.explore(Position(beta=0.0)).groups
+    episodes = [episode for group in groups for episode in group.episodes]
+    trainer.train()
     decode = trainer.processing_class.decode
     stopped = [episode for episode in episodes if any(stop in episode.text for stop in stops)]
     assert stopped and all(episode.finish == "stop" for episode in stopped)
@@ -146,9 +140,22 @@ def full(url: str, folder: Path) -> None:
     assert step[GAP] < 0.1
 
 
+def ahead(url: str, folder: Path, *, use_peft: bool) -> None:
+    """Replies are under way while the weights change. Updates are small, so that the sampler's gap still tells."""
+    changes = SMALL | {"reward_funcs": varied, "max_completion_length": 48, "learning_rate": 1e-7, "max_steps": 5}
+    train(url, folder, use_peft=use_peft, max_staleness=2, **changes)
+    assert [step["staleness"] for step in read_log(folder, "metrics")] == [0, 1, 2, 2, 2]
+
+
 def main() -> None:
     # In this order, since full weights replace the base that an adapter needs.
-    checks = {"lora": lora, "faults": faults, "full": full}
+    checks: dict[str, Callable[[str, Path], None]] = {
+        "lora": lora,
+        "lora-ahead": partial(ahead, use_peft=True),
+        "faults": faults,
+        "full": full,
+    }
+    checks["full-ahead"] = partial(ahead, use_peft=False)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", default=list(checks), help="all if none is named")
     chosen = parser.parse_args().checks

@@ -35,5 +35,6 @@ export VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=${CORES:-0}
 [ "$1" != --python ] || exec "$python" "${@:2}"
 
 export VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
-exec "$python" -m vllm.entrypoints.openai.api_server --model "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
-    --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --logprobs-mode processed_logprobs "${@:2}"
+exec "$environment/bin/vllm" serve "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
+    --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --max-loras 3 \
+    --logprobs-mode processed_logprobs "${@:2}"

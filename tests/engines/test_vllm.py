@@ -21,6 +21,8 @@ from llmrl.engines.vllm.fleet import Fleet
 from llmrl.engines.vllm.rollout import VllmRollout
 from llmrl.engines.vllm.server import Snapshot
 from llmrl.models.network import Network
+from llmrl.seeds import derive_seed
+from llmrl.session import rollout_seed
 from tests.fake_vllm import Failure, FakeVllm
 from tests.tiny import (
     STOP_IDS,
@@ -35,6 +37,7 @@ from tests.tiny import (
     read_log,
     relative_error,
 )
+from tests.waiting import eventually, our_threads
 
 GAP = "sampling/sampling_logp_difference/mean"
 COMPLETIONS = "/v1/completions"
@@ -88,7 +91,7 @@ def sampling(temperature=1.0, top_k=0, stop_ids=STOP_IDS, stop_strings=()):
 def rollout_on(servers, settings=None, timeout=10):
     """On the weights that the servers started with."""
     fleet = Fleet([server.url for server in servers], timeout)
-    return closing(VllmRollout(fleet, Snapshot(Path("default"), False), settings or sampling(), 256, 0))
+    return closing(VllmRollout(fleet, lambda: Snapshot(Path("default"), False), settings or sampling(), 256, 0))
 
 
 def finish(rollout, prompts, max_tokens=12):
@@ -187,7 +190,7 @@ def test_calls_share_connections(serve):
     with rollout_on([server]) as rollout:
         for key in range(3):
             finish(rollout, {key: PROMPT}, 1)
-    assert len(server.requests) == 6 and len(server.connections) == 1
+    assert len(server.requests) == 3 and len(server.connections) == 1
 
 
 def test_passing_failures_are_retried_and_change_nothing(serve):
@@ -224,7 +227,7 @@ def test_neither_proxies_nor_redirects_lead_elsewhere(serve, monkeypatch):
         monkeypatch.setenv(name, elsewhere.url)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    server.before = failing("/weight_info", (307, f"{elsewhere.url}/weight_info"))
+    server.before = failing(COMPLETIONS, (307, elsewhere.url + COMPLETIONS))
     with pytest.raises(RunError, match="redirect"):
         replies_of(server, count=1)
     assert server.rollout_bodies and not elsewhere.requests
@@ -263,12 +266,11 @@ def test_every_server_samples_from_each_steps_weights(serve, tmp_path, kind, use
     # The gap would have shown old weights.
     episode = spy.groups[-1][0].episodes[0]
     assert relative_error(episode.logprobs, own_logprobs(make_model(), episode, 0.7)) > 1e-2
-    load = "/v1/load_lora_adapter" if use_peft else "/collective_rpc"
+    sync = ["/v1/load_lora_adapter"] if use_peft else ["/pause", "/collective_rpc", "/resume"]
     for server in servers:
         assert len(server.rollout_bodies) == 3 * 4
         paths = [path for path, body in server.requests if "is_checkpoint_format" not in body.get("kwargs", {})]
-        order = [path for path in paths if path in (load, "/reset_prefix_cache")]
-        assert order == [load, "/reset_prefix_cache"] * 3
+        assert [path for path in paths if path in sync] == sync * 3
 
 
 @adapter_or_full
@@ -303,7 +305,7 @@ def test_a_session_keeps_the_server_current(serve, tmp_path, use_peft):
         session.optim_step()
         for episode, *_ in session.sample(["a"]) + session.sample(["b"]):
             assert relative_error(episode.logprobs, own_logprobs(session.model, episode)) < 1e-4
-    assert len(server.bodies("/reset_prefix_cache")) == 2
+    assert len(server.bodies("/v1/load_lora_adapter" if use_peft else "/pause")) == 2
     with pytest.raises(UsageError, match="--logprobs-mode"):
         session.sample(["a"], temperature=0.5)
 
@@ -331,7 +333,7 @@ def test_another_model_is_an_error_before_any_rollout(serve, tmp_path, use_peft,
     servers = [wrong, right] if "vocab_size" in other else [right, wrong]
     with pytest.raises(RunError, match=f"{wrong.url} .*{message}"):
         trainer_on(servers, tmp_path, use_peft=use_peft).train()
-    assert not right.rollout_bodies
+    assert not right.rollout_bodies and wrong.running.is_set()
 
 
 def test_an_adapter_is_not_put_on_an_earlier_runs_weights(serve, tmp_path):
@@ -341,9 +343,10 @@ def test_an_adapter_is_not_put_on_an_earlier_runs_weights(serve, tmp_path):
         trainer_on(server, tmp_path / "adapter", use_peft=True)
 
 
-@adapter_or_full
-def test_a_restart_during_a_rollout_is_an_error(serve, tmp_path, use_peft):
+@pytest.mark.parametrize(("use_peft", "names_weights"), [(True, True), (False, True), (False, False)])
+def test_a_restart_during_a_rollout_is_an_error(serve, tmp_path, use_peft, names_weights):
     server = serve()
+    server.names_weights = names_weights
     server.before = lambda path, body: "stop_token_ids" in body and len(server.rollout_bodies) > 8 and server.restart()
     with pytest.raises(RunError, match="no longer holds this run's weights"):
         trainer_on(server, tmp_path, max_steps=2, use_peft=use_peft).train()
@@ -379,12 +382,88 @@ def test_a_load_whose_answer_was_lost_counts(serve, tmp_path):
     assert len(server.bodies("/v1/load_lora_adapter")) == 2
 
 
-def test_a_cache_that_is_not_reset_is_an_error(serve, tmp_path):
+@pytest.mark.parametrize(("names_weights", "questions"), [(True, 0), (False, 2)], ids=["0.36", "0.32"])
+def test_no_completion_costs_a_second_request(serve, tmp_path, names_weights, questions):
     server = serve()
-    server.resets_cache = False
-    with pytest.raises(RunError, match="cannot reset its prefix cache"):
-        trainer_on(server, tmp_path).train()
-    assert len(server.bodies("/reset_prefix_cache")) == 3
+    server.names_weights = names_weights
+    trainer_on(server, tmp_path, max_steps=2).train()
+    assert len(server.bodies("/weight_info")) == 2 * questions
+
+
+# Sampling ahead
+
+
+def sampled(server, count):
+    """Waits until the server has had this many of the rollouts' requests."""
+    return eventually(lambda: len(server.rollout_bodies) >= count)
+
+
+@adapter_or_full
+def test_the_server_samples_during_the_update_and_replies_outlast_a_sync(serve, tmp_path, use_peft):
+    class Twice:
+        def reset(self):
+            self.turn = 0
+
+        def on_reply(self, text):
+            self.turn += 1
+            return Feedback("More.", reward=len(text), done=self.turn == 2)
+
+    server, updating, synced = serve(), threading.Event(), threading.Event()
+    second = rollout_seed(42, 1), rollout_seed(42, 2)
+    # The first turn of one episode in each of the second and third steps.
+    held = {
+        derive_seed(derive_seed(derive_seed(seed, 0), 0), 1): gate for seed, gate in zip(second, (updating, synced))
+    }
+    server.before = lambda path, body: body.get("seed") in held and held[body["seed"]].wait(60)
+
+    class Gates(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 0:
+                assert len(server.rollout_bodies) < 2 * 2 * 2
+                updating.set()
+                assert sampled(server, 2 * 2 * 2)  # A second turn has begun in this update.
+
+    def after(path, body):
+        loads = server.bodies("/v1/load_lora_adapter" if use_peft else "/resume")
+        if len(loads) == 3 and not use_peft:
+            synced.set()
+
+    options = {"environment_factory": Twice, "max_completion_length": 60, "max_turn_length": 2, "use_peft": use_peft}
+    options |= {"prompts_per_step": 1, "num_generations": 2, "max_steps": 3, "max_staleness": 1, "learning_rate": 1e-2}
+    if use_peft:
+        synced.set()  # An adapter's request is taken in as it arrives, and this stand-in would take it in late.
+    server.after = after
+    trainer_on(server, tmp_path, "ppo", callbacks=[Gates()], **options).train()
+    log = read_log(tmp_path)
+    assert [(step["staleness"], step["episodes/mean_turns"]) for step in log] == [(0, 2), (1, 2), (1, 2)]
+    assert log[0][GAP] < 1e-4 < log[1][GAP] and len(server.rollout_bodies) == 3 * 2 * 2
+    assert len(server.adapters) == 2 * use_peft
+
+
+@pytest.mark.parametrize("fault", ["dies", "restarts"])
+def test_a_server_that_fails_during_an_update_costs_no_finished_step(serve, tmp_path, fault):
+    server, updating, before = serve(), threading.Event(), our_threads()
+    server.names_weights = False
+    third = derive_seed(derive_seed(rollout_seed(42, 2), 0), 0)
+
+    def fail(path, body):
+        if body.get("seed") == third and updating.wait(60):
+            server.restart()
+        if fault == "dies" and updating.is_set():
+            raise Failure
+
+    class Strike(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 1:
+                updating.set()
+                assert eventually(lambda: server.label == "default")
+
+    server.before, options = fail, {"max_steps": 4, "save_steps": 50, "max_staleness": 1}
+    with pytest.raises(RunError, match="Cannot reach" if fault == "dies" else "no longer holds"):
+        trainer_on(server, tmp_path, callbacks=[Strike()], **options).train()
+    assert (tmp_path / "checkpoint-2").is_dir() and eventually(lambda: our_threads() <= before)
+    trainer_on(serve(), tmp_path, **options).train(resume_from_checkpoint=True)
+    assert [step["step"] for step in read_log(tmp_path)] == [1, 2, 3, 4]
 
 
 # Start-up
@@ -397,6 +476,7 @@ def test_a_cache_that_is_not_reset_is_an_error(serve, tmp_path):
         ({"logprobs_mode": "raw_logits"}, {}, "--logprobs-mode processed_logprobs"),
         ({"max_lora_rank": None}, {"use_peft": True}, "--enable-lora"),
         ({}, {"use_peft": True, "lora_r": 17}, "--max-lora-rank of at least 17"),
+        ({}, {"use_peft": True, "max_staleness": 3}, "--max-loras of at least 4"),
         ({}, {"peft_config": LoraConfig(use_dora=True)}, "only plain LoRA"),
         ({}, {"peft_config": LoraConfig(modules_to_save=["lm_head"])}, "lm_head.* is trained"),
         ({"context": 20}, {"max_completion_length": 18}, "--max-model-len"),

@@ -14,7 +14,7 @@ from llmrl.engines.builtin.pool import Pool, StateStore
 from llmrl.engines.builtin.scheduler import Scheduler
 from llmrl.engines.builtin.states import States
 from llmrl.engines.drawing import Draft, Drawn, accept, extend, next_uniforms
-from llmrl.engines.protocol import Reply, Request, Sampling
+from llmrl.engines.protocol import Reply, Request, Rollout, Sampling
 from llmrl.models.attention.interface import Layout
 from llmrl.models.fast.fused_trunk import Trunk
 from llmrl.models.hardware import upload, working_memory
@@ -47,7 +47,7 @@ class Runner:
     graphs: Graphs | None = None
 
 
-class BuiltinRollout:
+class BuiltinRollout(Rollout):
     def __init__(self, runner: Runner, budget: Budget, sampling: Sampling) -> None:
         self._runner, self._budget, self._sampling = runner, budget, sampling
         self._memory = working_memory(runner.pool.device)
@@ -74,6 +74,9 @@ class BuiltinRollout:
 
     def release(self, key: int) -> None:
         self._scheduler.release(key)
+
+    def unfinished(self) -> list[Request]:
+        return [replace(each.request, begun=(tuple(each.ids), tuple(each.logprobs))) for each in self._scheduler.drafts]
 
     def close(self) -> None:
         self._runner.pool.release()

@@ -73,6 +73,11 @@ class Scheduler:
         return len(self._cached)
 
     @property
+    def drafts(self) -> list[Draft]:
+        """Those that are still open, oldest first."""
+        return [episode.draft for episode in self._episodes.values() if episode.draft.finish is None]
+
+    @property
     def least_tokens(self) -> int:
         """What the longest episode may need."""
         return self._least_pages * self.pages.size

@@ -48,7 +48,7 @@ def _reason(answer: Any) -> str:
     return " ".join(str(answer).split())[:400]
 
 
-async def attempts() -> AsyncIterator[None]:
+async def _attempts() -> AsyncIterator[None]:
     """Yields once for each try, with growing pauses between."""
     for pause in (0, *RETRY_PAUSES):
         await asyncio.sleep(pause)
@@ -68,7 +68,7 @@ class Client:
 
     async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """POSTs `body`, or GETs without one. A late answer is not asked for again: the server may still be at work."""
-        async for _ in attempts():
+        async for _ in _attempts():
             try:
                 response = await self._http.request("GET" if body is None else "POST", self.url + path, json=body)
             except httpx2.ReadTimeout, httpx2.WriteTimeout:

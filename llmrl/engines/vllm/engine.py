@@ -3,10 +3,12 @@
 import secrets
 import shutil
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from llmrl.engines.vllm.agreement import Agreement, tolerance
 from llmrl.engines.vllm.client import base_url
 from llmrl.engines.vllm.fleet import Fleet
 from llmrl.engines.vllm.rollout import VllmRollout
-from llmrl.engines.vllm.server import Server, Settings, Snapshot
+from llmrl.engines.vllm.server import FAREWELL_SECONDS, Server, Settings, Snapshot
 from llmrl.engines.vllm.weights import adapter_rank, gather_weights, write_adapter, write_empty, write_full
 from llmrl.errors import RunError, UsageError
 from llmrl.models.network import Network
@@ -30,7 +32,6 @@ from llmrl.types import Episode, Tokens
 
 _OURS = "llmrl-"
 _PROBE_TEXTS, _PROBE_TOKENS = 3, 32
-_FAREWELL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ class VllmSettings:
     vllm_weights_dir: str | None
     output_dir: str
     temperature: float
+    max_staleness: int
 
 
-async def _check_settings(server: Server, temperature: float, adapter_rank: int | None) -> Settings:
-    settings, missing = await server.settings(), []
+async def _check_settings(server: Server, own: VllmSettings, adapter_rank: int | None) -> Settings:
+    settings, temperature, missing = await server.settings(), own.temperature, []
     # vLLM's default reports log-probabilities before the temperature.
     if settings.logprobs_mode != "processed_logprobs" and (settings.logprobs_mode, temperature) != ("raw_logprobs", 1):
         missing.append("--logprobs-mode processed_logprobs")
@@ -51,6 +53,9 @@ async def _check_settings(server: Server, temperature: float, adapter_rank: int 
         missing += ["--enable-lora", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
     if adapter_rank and adapter_rank > (settings.max_lora_rank or adapter_rank):
         missing.append(f"a --max-lora-rank of at least {adapter_rank}")
+    # With fewer, a new adapter's requests would wait until the old one's have all ended.
+    if adapter_rank and own.max_staleness >= max(settings.max_loras, 1):
+        missing.append(f"a --max-loras of at least {own.max_staleness + 1}")
     if missing:
         raise UsageError(f"Restart the vLLM server at {server.url} with {' and '.join(missing)}.")
     if adapter_rank and (await server.label()).startswith(_OURS):
@@ -65,7 +70,7 @@ def _withdraw(urls: Sequence[str], adapter: Snapshot) -> None:
         # The garbage collector may call this on the event loop's own thread, so it cannot wait for that loop.
         with suppress(httpx2.HTTPError):
             body = {"lora_name": adapter.name}
-            httpx2.post(f"{url}/v1/unload_lora_adapter", json=body, timeout=_FAREWELL_SECONDS, trust_env=False)
+            httpx2.post(f"{url}/v1/unload_lora_adapter", json=body, timeout=FAREWELL_SECONDS, trust_env=False)
     shutil.rmtree(adapter.folder, ignore_errors=True)
 
 
@@ -90,10 +95,11 @@ class VllmEngine:
         self._root = Path(settings.vllm_weights_dir or output_dir / "vllm_weights").expanduser().absolute()
         # A resumed run knows what a killed one left behind, and other runs' files are not touched.
         self._prefix = f"{_OURS}{derive_seed(str(output_dir)):016x}-"
+        self._names = map(f"{self._prefix}{secrets.token_hex(6)}-{{}}".format, count())
 
         lora_rank = adapter_rank(model)
         self._is_adapter = lora_rank is not None
-        served = self._on_servers(lambda server: _check_settings(server, settings.temperature, lora_rank))
+        served = self._on_servers(lambda server: _check_settings(server, settings, lora_rank))
         self._context = min(each.context for each in served.values())
         dtypes = {getattr(torch, each.dtype) for each in served.values()}
         self.reports_tempered = all(each.logprobs_mode == "processed_logprobs" for each in served.values())
@@ -102,7 +108,8 @@ class VllmEngine:
         self._agreement = Agreement({url: tolerance(each, policy.dtype, quantized) for url, each in served.items()})
         self._probe: list[Tokens] = []
         self._snapshot: Snapshot | None = None
-        self._withdraw_adapter: Callable[[], Any] = lambda: None
+        self._max_staleness = settings.max_staleness
+        self._withdrawals: deque[Callable[[], Any]] = deque()  # on rank 0, one for each adapter on the servers
 
     def _connect(self) -> Fleet:
         return Fleet(self._urls, self._timeout)
@@ -115,15 +122,18 @@ class VllmEngine:
         return self._ranks.on_main(on_each)
 
     def start(self, sampling: Sampling) -> VllmRollout:
+        return VllmRollout(self._connect(), self._newest, sampling, self._context, self._ranks.rank)
+
+    def _newest(self) -> Snapshot:
         if self._snapshot is None:
             raise RunError("The vLLM servers do not hold the policy yet. Call load_weights first.")
-        return VllmRollout(self._connect(), self._snapshot, sampling, self._context, self._ranks.rank)
+        return self._snapshot
 
     def free_memory(self) -> None:
         """The servers' memory is their own."""
 
     def load_weights(self) -> None:
-        self._snapshot = None
+        """A rollout may be under way. It goes on with the old adapter, or waits while full weights are replaced."""
         snapshot = self._ranks.on_main(self._clear_for_next)
         try:
             self._publish(snapshot)
@@ -135,20 +145,28 @@ class VllmEngine:
 
         async def score(server: Server) -> list[list[float]]:
             # One text at a time, since a batch that formed differently would round differently.
-            return [await server.score(snapshot, text) for text in self._probe]
+            scores = [await server.score(snapshot, text) for text in self._probe]
+            await server.confirm(snapshot)
+            return scores
 
         served = self._on_servers(score)
         self._agreement.check({url: torch.tensor(scores) for url, scores in served.items()}, self._score_probe)
         self._snapshot = snapshot
 
     def _clear_for_next(self) -> Snapshot:
-        self._withdraw_adapter()
-        for leftover in self._root.glob(f"{self._prefix}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        snapshot = Snapshot(self._root / f"{self._prefix}{secrets.token_hex(6)}", self._is_adapter)
+        # Requests under way may still use the adapters of the last `max_staleness` steps.
+        while len(self._withdrawals) > self._max_staleness:
+            self._withdrawals.popleft()()
+        snapshot = Snapshot(self._root / next(self._names), self._is_adapter)
+        for folder in self._root.glob(f"{self._prefix}*"):
+            if self._is_leftover(folder.name, snapshot):
+                shutil.rmtree(folder, ignore_errors=True)
         if snapshot.is_adapter:
-            self._withdraw_adapter = weakref.finalize(self, _withdraw, self._urls, snapshot)
+            self._withdrawals.append(weakref.finalize(self, _withdraw, self._urls, snapshot))
         return snapshot
+
+    def _is_leftover(self, name: str, snapshot: Snapshot) -> bool:
+        return name.startswith(self._prefix) and not snapshot.is_of_the_same_run(name)
 
     def _publish(self, snapshot: Snapshot) -> None:
         if not snapshot.is_adapter and not self._probe:
@@ -160,8 +178,11 @@ class VllmEngine:
         weights.clear()
 
         async def load(server: Server) -> None:
+            # A new label would hide that replies under way have come from a restarted server.
+            if self._max_staleness and self._snapshot and not snapshot.is_adapter:
+                await server.require(self._snapshot)
             for name in await server.adapters():
-                if name.startswith(self._prefix):
+                if self._is_leftover(name, snapshot):
                     await server.unload(name)
             await server.load(snapshot)
 

@@ -1,12 +1,14 @@
 """One rollout on vLLM servers: a call for each request, all under way at once."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from queue import Empty, SimpleQueue
 
-from llmrl.engines.protocol import Reply, Request, Sampling
+from llmrl.engines.protocol import Reply, Request, Rollout, Sampling
 from llmrl.engines.vllm.fleet import Fleet
 from llmrl.engines.vllm.server import Server, Snapshot
 from llmrl.errors import UsageError
@@ -24,13 +26,15 @@ class _Turn:
     logprobs: list[float] = field(default_factory=list)
 
 
-class VllmRollout:
-    def __init__(self, fleet: Fleet, snapshot: Snapshot, sampling: Sampling, context: int, first_server: int) -> None:
+class VllmRollout(Rollout):
+    def __init__(
+        self, fleet: Fleet, newest: Callable[[], Snapshot], sampling: Sampling, context: int, first_server: int
+    ) -> None:
         """Prompts go to the servers in turn, from `first_server` on. `context` is the shortest of theirs."""
-        self._fleet, self._snapshot, self._sampling = fleet, snapshot, sampling
-        self._context, self._first_server = context, first_server
+        self._fleet, self._newest, self._sampling, self._context = fleet, newest, sampling, context
+        self._in_turn = islice(cycle(fleet.servers), first_server, None)
         self._by_prompt: dict[Tokens, Server] = {}
-        self._by_episode: dict[int, Server] = {}
+        self._by_episode: dict[int, tuple[Tokens, Server]] = {}  # its prompt too
         self._answers: SimpleQueue[tuple[_Turn, Future[list[tuple[int, float]]]]] = SimpleQueue()
         self._open_turns = 0
 
@@ -46,16 +50,16 @@ class VllmRollout:
             )
         # A prompt's episodes stay on the server that has its keys and values cached.
         if request.key not in self._by_episode:
-            servers = self._fleet.servers
-            in_turn = servers[(self._first_server + len(self._by_prompt)) % len(servers)]
-            self._by_episode[request.key] = self._by_prompt.setdefault(request.ids, in_turn)
+            if request.ids not in self._by_prompt:
+                self._by_prompt[request.ids] = next(self._in_turn)
+            self._by_episode[request.key] = request.ids, self._by_prompt[request.ids]
         self._open_turns += 1
-        self._send(_Turn(request, self._by_episode[request.key]), request.seed)
+        self._send(_Turn(request, self._by_episode[request.key][1]), request.seed)
 
     def _send(self, turn: _Turn, seed: int) -> None:
         ids, room = (*turn.request.ids, *turn.ids), turn.request.max_tokens - len(turn.ids)
         call = self._fleet.start(
-            lambda server: server.generate(self._snapshot, ids, room, seed, self._sampling), turn.server
+            lambda server: server.generate(self._newest(), ids, room, seed, self._sampling), turn.server
         )
         call.add_done_callback(lambda done: self._answers.put((turn, done)))
 
@@ -81,7 +85,10 @@ class VllmRollout:
         return None
 
     def release(self, key: int) -> None:
-        del self._by_episode[key]
+        self._by_prompt.pop(self._by_episode.pop(key)[0], None)
+
+    def confirm(self) -> None:
+        self._fleet.each(lambda server: server.confirm(self._newest()))
 
     def close(self) -> None:
         self._fleet.close()

@@ -1,15 +1,18 @@
-"""The endpoints of a stock vLLM server that training needs, as of vLLM 0.32."""
+"""The endpoints of a stock vLLM server that training needs, in vLLM 0.32 to 0.36."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmrl.engines.protocol import Sampling
-from llmrl.engines.vllm.client import Client, Refusal, attempts
+from llmrl.engines.vllm.client import Client, Refusal
 from llmrl.errors import RunError, UsageError
 from llmrl.types import Tokens
 
+FAREWELL_SECONDS = 2.0  # for a call on the way out, to a server that may be gone
 _MAX_STOP_STRINGS = 4
 # vLLM takes any of these that a request leaves out from the checkpoint's generation config or its own flags.
 _NEUTRAL = {
@@ -34,6 +37,7 @@ class Settings:
     context: int
     logprobs_mode: str
     max_lora_rank: int | None  # None where it cannot load adapters
+    max_loras: int  # in one batch
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,15 @@ class Snapshot:
     def name(self) -> str:
         return self.folder.name
 
+    def is_of_the_same_run(self, label: str) -> bool:
+        """The names of one engine's snapshots differ only in their last part."""
+        return label.rpartition("-")[0] == self.name.rpartition("-")[0]
+
 
 class Server:
     def __init__(self, client: Client) -> None:
         self._client, self.url = client, client.url
+        self._is_unconfirmed = False  # whether full weights gave an answer that did not name them
 
     async def _ask[T](self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
         answer = await self._client.call(path, body)
@@ -58,7 +67,7 @@ class Server:
             return read(answer)
         except (LookupError, TypeError, ValueError) as error:
             raise RunError(
-                f"The server at {self.url} does not answer {path} as vLLM 0.32 does: {str(answer)[:200]!r}"
+                f"The server at {self.url} does not answer {path} as vLLM 0.32 to 0.36 do: {str(answer)[:200]!r}"
             ) from error
 
     async def settings(self) -> Settings:
@@ -71,6 +80,7 @@ class Server:
                 model["max_model_len"],
                 model["logprobs_mode"],
                 lora["max_lora_rank"] if loads_adapters else None,
+                lora["max_loras"] if loads_adapters else 0,
             )
 
         return await self._ask_development("/server_info?config_format=json", read)
@@ -90,21 +100,41 @@ class Server:
             ) from refusal
 
     async def _complete[T](self, snapshot: Snapshot, body: dict[str, Any], read: Callable[[Any], T]) -> T:
-        """Fails unless the answer came from `snapshot`."""
-        lost = RunError(
+        """Fails unless the answer came from this run's weights, as far as the answer tells. See `confirm`."""
+
+        def read_choice(answer: Any) -> tuple[T, list[str]]:
+            choice = answer["choices"][0]
+            return read(choice), [span["version"] for span in choice.get("weight_versions") or ()]
+
+        weights = {"model": snapshot.name} if snapshot.is_adapter else {"model": None, "return_weight_versions": True}
+        try:
+            result, labels = await self._ask("/v1/completions", {**weights, **_NEUTRAL, **body}, read_choice)
+        except Refusal as refusal:
+            if refusal.status == 404:
+                raise self._lost() from refusal
+            raise
+        if not snapshot.is_adapter:
+            if not all(map(snapshot.is_of_the_same_run, labels)):
+                raise self._lost()
+            self._is_unconfirmed |= not labels
+        return result
+
+    async def confirm(self, snapshot: Snapshot) -> None:
+        """One question covers all the answers so far that did not name their weights, as those of vLLM 0.32 do not."""
+        if self._is_unconfirmed:
+            self._is_unconfirmed = False
+            await self.require(snapshot)
+
+    async def require(self, snapshot: Snapshot) -> None:
+        """Fails unless the server holds these full weights."""
+        if await self.label() != snapshot.name:
+            raise self._lost()
+
+    def _lost(self) -> RunError:
+        return RunError(
             f"The vLLM server at {self.url} no longer holds this run's weights: it was restarted, or another run "
             "is using it. Give each run its own servers, and resume."
         )
-        body = {"model": snapshot.name if snapshot.is_adapter else None, **_NEUTRAL, **body}
-        try:
-            result = await self._ask("/v1/completions", body, lambda answer: read(answer["choices"][0]))
-        except Refusal as refusal:
-            if refusal.status == 404:
-                raise lost from refusal
-            raise
-        if not snapshot.is_adapter and await self.label() != snapshot.name:
-            raise lost
-        return result
 
     async def generate(
         self, snapshot: Snapshot, ids: Tokens, max_tokens: int, seed: int, sampling: Sampling | None = None
@@ -139,12 +169,8 @@ class Server:
         return await self._complete(snapshot, {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}, read)
 
     async def load(self, snapshot: Snapshot) -> None:
+        """No cached prefix outlives its weights: a pause clears them, and an adapter's are kept under its name."""
         await (self._load_adapter if snapshot.is_adapter else self._load_in_full)(snapshot)
-        async for _ in attempts():
-            # This fails while requests hold blocks, as those that we have just hung up on may.
-            if await self._ask("/reset_prefix_cache", {}, lambda answer: answer["success"]):
-                return
-        raise RunError(f"The vLLM server at {self.url} cannot reset its prefix cache. Stop its other clients.")
 
     async def _load_adapter(self, snapshot: Snapshot) -> None:
         try:
@@ -159,15 +185,28 @@ class Server:
                 raise
 
     async def _load_in_full(self, snapshot: Snapshot) -> None:
-        await self._client.call("/update_weight_version", {"new_version": f"{snapshot.name}-loading"})
+        async with self._paused():
+            # The label goes first, so that no adapter is ever put on weights that were half replaced.
+            await self._client.call("/update_weight_version", {"new_version": snapshot.name})
+            try:
+                await self._reload(weights_path=str(snapshot.folder))
+            except Refusal as refusal:
+                raise RunError(
+                    f"The vLLM server at {self.url} cannot load this model's weights. Restart it on the model that "
+                    f"is being trained. ({refusal.reason})"
+                ) from refusal
+
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """Requests keep their tokens, and are prefilled again. On a GPU, a reload borrows the cleared cache's room."""
         try:
-            await self._reload(weights_path=str(snapshot.folder))
-        except Refusal as refusal:
-            raise RunError(
-                f"The vLLM server at {self.url} cannot load this model's weights. Restart it on the model that "
-                f"is being trained. ({refusal.reason})"
-            ) from refusal
-        await self._client.call("/update_weight_version", {"new_version": snapshot.name})
+            await self._client.call("/pause?mode=keep&clear_cache=true", {})
+            yield
+        except BaseException:
+            with suppress(RunError, TimeoutError):
+                await asyncio.wait_for(self._client.call("/resume", {}), FAREWELL_SECONDS)
+            raise
+        await self._client.call("/resume", {})
 
     async def check_reads(self, folder: Path) -> None:
         """`folder` holds a weights file with no tensors. A failed reload in checkpoint format would kill the server."""
