@@ -27,6 +27,10 @@ PYTHON
     "$python" -m pip install --no-warn-conflicts -r "$environment/requirements.txt"
     touch "$environment/$package"
 fi
+# `vllm serve` looks up its version under the official package's name.
+record=$(echo "$environment"/lib/python3*/site-packages)/vllm-${package#*==}.dist-info
+mkdir -p "$record"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "${package#*==}" >"$record/METADATA"
 [ "$1" != --install ] || exit 0
 
 export VLLM_HOST_IP=127.0.0.1 VLLM_LOOPBACK_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo

@@ -14,6 +14,7 @@ from llmrl import Feedback, RunError, Target, UsageError
 from llmrl.engines.protocol import Request, Sampling
 from llmrl.engines.vllm import client as vllm_http
 from llmrl.engines.vllm import engine as serving
+from llmrl.engines.vllm import fleet as vllm_fleet
 from llmrl.engines.vllm import weights as vllm_export
 from llmrl.engines.vllm.agreement import Agreement
 from llmrl.engines.vllm.client import base_url
@@ -179,6 +180,17 @@ def test_a_slow_server_holds_up_neither_step_nor_close(serve):
     # The server is still at work, and finds that its caller has hung up.
     (connection,) = server.connections
     assert connection.recv(1, socket.MSG_DONTWAIT) == b""
+    go_on.set()
+
+
+def test_confirming_the_weights_does_not_wait_behind_queued_requests(serve, monkeypatch):
+    monkeypatch.setattr(vllm_fleet, "_MAX_CALLS", 1)
+    server, go_on = serve(), threading.Event()
+    server.before = lambda path, body: go_on.wait(10)
+    with rollout_on([server], timeout=30) as rollout:
+        rollout.submit(Request(0, PROMPT, 1, 0, 4))
+        rollout.confirm()
+        assert rollout.step() == []
     go_on.set()
 
 
@@ -424,14 +436,11 @@ def test_the_server_samples_during_the_update_and_replies_outlast_a_sync(serve, 
                 assert sampled(server, 2 * 2 * 2)  # A second turn has begun in this update.
 
     def after(path, body):
-        loads = server.bodies("/v1/load_lora_adapter" if use_peft else "/resume")
-        if len(loads) == 3 and not use_peft:
+        if len(server.bodies("/v1/load_lora_adapter" if use_peft else "/resume")) == 3:
             synced.set()
 
     options = {"environment_factory": Twice, "max_completion_length": 60, "max_turn_length": 2, "use_peft": use_peft}
     options |= {"prompts_per_step": 1, "num_generations": 2, "max_steps": 3, "max_staleness": 1, "learning_rate": 1e-2}
-    if use_peft:
-        synced.set()  # An adapter's request is taken in as it arrives, and this stand-in would take it in late.
     server.after = after
     trainer_on(server, tmp_path, "ppo", callbacks=[Gates()], **options).train()
     log = read_log(tmp_path)

@@ -2,21 +2,24 @@
 
 import asyncio
 import copy
+import os
 import random
 import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import TrainerCallback
 
-from llmrl import Feedback, UsageError
+from llmrl import UsageError
 from llmrl.errors import RewardError
 from llmrl.rollout import pipeline
+from tests.ahead import ROWS, ages_of, rows_of, unhurried, until_killed, versions_of
+from tests.distributed.test_ranks import free_port
+from tests.fake_vllm import FakeVllm
 from tests.tiny import (
     HELD_OUT,
     Spy,
@@ -31,38 +34,6 @@ from tests.tiny import (
 )
 from tests.waiting import eventually, our_threads
 
-ROWS = [{"prompt": f"Say {number}:"} for number in range(12)]
-TURNS = {"max_completion_length": 60, "max_turn_length": 3}
-
-
-def rows_of(spy):
-    return [[group.task.row for group in groups] for groups in spy.groups]
-
-
-def unhurried(seed, failure_rate=0.0):
-    """An environment and a reward whose calls take random times, and fail at that rate."""
-    chance = random.Random(seed)
-
-    class Environment:
-        def reset(self):
-            time.sleep(chance.choice((0, 0, 0.03)))
-            self.turn = 0
-
-        async def on_reply(self, text):
-            await asyncio.sleep(chance.choice((0, 0, 0.03, 0.06)))
-            if chance.random() < failure_rate / 2:
-                raise OSError("lost")
-            self.turn += 1
-            return Feedback("More.", done=self.turn == 2)
-
-    async def judge(completion_ids):
-        await asyncio.sleep(chance.choice((0, 0.05)))
-        if chance.random() < failure_rate:
-            raise OSError("busy")
-        return low_ids([ids or [0] for ids in completion_ids])
-
-    return {"environment_factory": Environment, "rewards": judge, "max_reward_failure_rate": 1.0, **TURNS}
-
 
 class Versions(TrainerCallback):
     """The model as it was at the start of each step."""
@@ -72,15 +43,6 @@ class Versions(TrainerCallback):
 
     def on_step_begin(self, args, state, control, model, **_):
         self.models.append(copy.deepcopy(model))
-
-
-@torch.no_grad()
-def versions_of(episode, models):
-    """For each action, the index of the model whose log-probability it carries."""
-    gaps = torch.stack([own_logprobs(model, episode) for model in models]).sub(torch.tensor(episode.logprobs)).abs()
-    gap, versions = gaps.min(0)
-    assert gap.max() < 1e-4
-    return versions.tolist()
 
 
 @pytest.mark.parametrize(
@@ -101,16 +63,10 @@ def test_no_token_is_too_old_and_every_group_is_trained_once(tmp_path, monkeypat
     options |= unhurried(staleness, 0.2) if is_slow else {"max_completion_length": 24}
     _, spy = spied_run(tmp_path, kind, model=make_model(family), callbacks=[versions], **options)
     assert sorted([*rows for rows in rows_of(spy)]) == list(range(1, 13))
-    log, spans, ages = read_log(tmp_path), [], set()
+    log, ages = read_log(tmp_path), ages_of(spy, versions.models)
     assert [step["staleness"] for step in log] == [min(step, staleness) for step in range(6)]
-    for step, groups in enumerate(spy.groups):
-        for episode in [*group.episodes for group in groups]:
-            # A step in which every group ties leaves the weights alone, so the latest of equal versions counts.
-            own = [step - back for back in versions_of(episode, versions.models[step::-1])]
-            assert own == sorted(own)
-            spans.append(len(set(own)))
-            ages |= {step - version for version in own}
-    assert 0 < max(ages) <= staleness and (is_slow or max(spans) > 1)
+    assert 0 < max(map(max, ages)) <= staleness and all(own == sorted(own, reverse=True) for own in ages)
+    assert is_slow or any(own[0] > own[-1] for own in ages)
     assert all(0 < log[0][f"wait_time/{side}"] < 1 for side in ("trainer", "sampler"))
     assert eventually(lambda: our_threads() <= before)
 
@@ -245,27 +201,22 @@ def test_an_environment_that_seeds_global_generators_is_refused(tmp_path):
         make_trainer(tmp_path, environment_factory=Seeds, max_steps=2, max_staleness=1).train()
 
 
-def until_killed(folder, seed):
-    """Goes on with a run, and appends each step's rows to its metrics. A timer kills the process in mid-run."""
+def python(*arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
 
-    class Dies(TrainerCallback):
-        def on_log(self, args, state, control, **_):
-            if seed and len(state.log_history) == 2:
-                threading.Timer(random.Random(seed).uniform(0, 0.05), signal.raise_signal, [signal.SIGKILL]).start()
 
-    def row_mask(prompts, log_metric):
-        log_metric("rows", sum({2 ** int(prompt[0]["content"][4:-1]) for prompt in prompts}))
-        return [0] * len(prompts)
-
-    options = unhurried(seed) | {"rows": ROWS, "max_steps": None, "save_steps": 1, "max_staleness": 2}
-    options["rewards"] = [options["rewards"], row_mask]
-    make_trainer(folder, callbacks=[Dies()], **options).train(resume_from_checkpoint=True)
+def test_on_two_ranks_with_replicated_and_with_sharded_weights(tmp_path):
+    server = FakeVllm(make_model())
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port())]
+    ranks = python(*launcher, "-m", "tests.trainers.ahead_on_ranks", tmp_path, server.url)
+    server.stop()
+    assert ranks.returncode == 0, ranks.stderr
 
 
 def test_after_a_kill_every_row_is_trained_on_once(tmp_path):
-    code = f"from {Path(__file__).stem} import until_killed; until_killed({str(tmp_path)!r}, 1)"
-    command = [sys.executable, "-c", f"import sys; sys.path.append({str(Path(__file__).parent)!r}); {code}"]
-    killed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    killed = python("-m", "tests.ahead", tmp_path)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert 2 <= len(read_log(tmp_path)) < 6
     until_killed(tmp_path, 0)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 
 from llmrl.calls import in_background
 from llmrl.engines.vllm.client import Client
@@ -19,20 +20,20 @@ class Fleet:
         self._room = asyncio.Semaphore(_MAX_CALLS)
         self._under_way: set[asyncio.Task] = set()
 
-    def start[T](self, work: Callable[[Server], Awaitable[T]], server: Server) -> Future[T]:
+    def start[T](self, work: Callable[[Server], Awaitable[T]], server: Server, *, queues: bool = True) -> Future[T]:
         async def in_turn() -> T:
             task = asyncio.current_task()
             assert task is not None
             self._under_way.add(task)
             task.add_done_callback(self._under_way.discard)
-            async with self._room:
+            async with self._room if queues else nullcontext():
                 return await work(server)
 
         return in_background(in_turn())
 
     def each[T](self, work: Callable[[Server], Awaitable[T]]) -> dict[str, T]:
-        """Runs `work` on all servers at once. The results are by address."""
-        calls = {server.url: self.start(work, server) for server in self.servers}
+        """Runs `work` on all servers at once, ahead of any calls that are queued. The results are by address."""
+        calls = {server.url: self.start(work, server, queues=False) for server in self.servers}
         return {url: call.result() for url, call in calls.items()}
 
     def close(self) -> None:
