@@ -39,6 +39,7 @@ export VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=${CORES:-0}
 [ "$1" != --python ] || exec "$python" "${@:2}"
 
 export VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
+# On a CPU, vLLM 0.32 crashes when it prefills a seeded request in chunks.
 exec "$environment/bin/vllm" serve "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
     --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --max-loras 3 \
-    --logprobs-mode processed_logprobs "${@:2}"
+    --no-enable-chunked-prefill --logprobs-mode processed_logprobs "${@:2}"
