@@ -447,6 +447,7 @@ def test_the_server_samples_during_the_update_and_replies_outlast_a_sync(serve, 
     assert [(step["staleness"], step["episodes/mean_turns"]) for step in log] == [(0, 2), (1, 2), (1, 2)]
     assert log[0][GAP] < 1e-4 < log[1][GAP] and len(server.rollout_bodies) == 3 * 2 * 2
     assert len(server.adapters) == 2 * use_peft
+    assert sum("prompt_logprobs" in body for body in server.bodies(COMPLETIONS)) == 3  # the first sync's
 
 
 @pytest.mark.parametrize("fault", ["dies", "restarts"])

@@ -141,6 +141,12 @@ class VllmEngine:
             # vLLM reads an adapter again whenever others have pushed it out of memory, so that has to stay.
             if self._ranks.is_main and not snapshot.is_adapter:
                 shutil.rmtree(snapshot.folder, ignore_errors=True)
+        # Beside replies under way, scores would not repeat, and asking for them crashes a CPU server that has LoRA on.
+        if self._snapshot is None or not self._max_staleness:
+            self._compare_scores(snapshot)
+        self._snapshot = snapshot
+
+    def _compare_scores(self, snapshot: Snapshot) -> None:
         self._probe = self._probe or self._sample_probe(snapshot)
 
         async def score(server: Server) -> list[list[float]]:
@@ -151,7 +157,6 @@ class VllmEngine:
 
         served = self._on_servers(score)
         self._agreement.check({url: torch.tensor(scores) for url, scores in served.items()}, self._score_probe)
-        self._snapshot = snapshot
 
     def _clear_for_next(self) -> Snapshot:
         # Requests under way may still use the adapters of the last `max_staleness` steps.
