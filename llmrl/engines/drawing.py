@@ -25,8 +25,7 @@ class Draft:
 
     def __init__(self, request: Request) -> None:
         self.request, self.max_tokens = request, request.max_tokens
-        self.ids: list[int] = []
-        self.logprobs: list[float] = []
+        self.ids, self.logprobs = list(request.begun[0]), list(request.begun[1])
         self.finish: Finish | None = None
         self.rewind()
 

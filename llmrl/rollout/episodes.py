@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+from llmrl.calls import Pending
 from llmrl.chat import ChatFormat
 from llmrl.engines.protocol import Reply, Request
-from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
 from llmrl.errors import UsageError
 from llmrl.seeds import derive_seed

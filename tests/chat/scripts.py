@@ -82,6 +82,7 @@ def play(tokenizer, replies, *, prompt="Solve it.", tools=(), environment=None, 
     (task,) = reader.read_prompts([prompt])
     sampler = Sampler(Script(tokenizer, [replies]), chat, stub_model(tokenizer, stops), None)
     settings = RolloutSettings(1, 10_000, 1.0, max_turns=9)
-    ((episode,),), scenes = world.play(1, lambda scenes: (sampler.sample([task], [0], settings, scenes), scenes))
+    with world.scenes(1) as scenes:
+        ((episode,),) = sampler.sample([task], [0], settings, scenes)
     assert episode.error is None
     return task, episode, scenes[0].environment
