@@ -27,6 +27,10 @@ PYTHON
     "$python" -m pip install --no-warn-conflicts -r "$environment/requirements.txt"
     touch "$environment/$package"
 fi
+# `vllm serve` looks up its version under the official package's name.
+record=$(echo "$environment"/lib/python3*/site-packages)/vllm-${package#*==}.dist-info
+mkdir -p "$record"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "${package#*==}" >"$record/METADATA"
 [ "$1" != --install ] || exit 0
 
 export VLLM_HOST_IP=127.0.0.1 VLLM_LOOPBACK_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
@@ -35,5 +39,7 @@ export VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=${CORES:-0}
 [ "$1" != --python ] || exec "$python" "${@:2}"
 
 export VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
-exec "$python" -m vllm.entrypoints.openai.api_server --model "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
-    --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --logprobs-mode processed_logprobs "${@:2}"
+# On a CPU, vLLM 0.32 crashes when it prefills a seeded request in chunks.
+exec "$environment/bin/vllm" serve "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
+    --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --max-loras 3 \
+    --no-enable-chunked-prefill --logprobs-mode processed_logprobs "${@:2}"
