@@ -39,7 +39,8 @@ from llmrl.rollout.sampler import RolloutSettings, Sampler
 from llmrl.runs.checkpoint import Store
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Prompt, Target, Task
-lazy from llmrl.distributed.sharded import ShardedWeights
+lazy from llmrl.distributed.sharded import ShardedWeights, engine_weights, make_mesh
+lazy from llmrl.distributed.sliced_loading import loading_in_slices
 lazy from llmrl.engines.vllm.engine import VllmEngine, VllmSettings
 
 
@@ -89,27 +90,37 @@ class Session:
             teacher_model = teacher_source(teacher_model, source, self.processing_class, args.trust_kwargs)
         adapter = adapter_to_add(source, peft_config, args.select(AdapterSettings))
         dtype = compute_dtype(args.precision, device)
-        # A model that is to be sharded may not fit on one device.
-        first_device = torch.device("cpu") if self.ranks.shards else device
-        self.model = load_trainable(source, adapter, args.seed, dtype, first_device)
-        start_from_rank_0(self.model, self.ranks)
-        self.learning_rate = default_learning_rate(self.model) if args.learning_rate is None else args.learning_rate
+        mesh = make_mesh(self.ranks) if self.ranks.shards else None
 
-        policy = Network.of(without_wrapper(self.model), dtype, max_length)
-        # The engine copies the policy's modules before they are checkpointed or sharded.
-        engine = None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, device)
-        keeps_reference = args.beta or (self._loss_func and self._loss_func.requires("reference_logprobs"))
-        reference = policy.fork("reference") if keeps_reference else None
-        teacher = load_teacher(teacher_model, self.model, dtype, first_device, max_length) if teacher_model else None
-        if teacher:
-            start_from_rank_0(teacher, self.ranks)
+        def first_device(source: ModelSource) -> torch.device:
+            """A loaded model that is to be sharded may not fit on one device."""
+            return torch.device("cpu") if self.ranks.shards and source.is_loaded else device
+
+        with nullcontext() if mesh is None else loading_in_slices(self.ranks, mesh["shard"]):
+            self.model = load_trainable(source, adapter, args.seed, dtype, first_device(source))
+            start_from_rank_0(self.model, self.ranks)
+            policy = Network.of(without_wrapper(self.model), dtype, max_length)
+            # The engine copies the policy's modules before they are checkpointed or sharded.
+            gathered = engine_weights(policy) if self.ranks.shards else {}
+            engine = (
+                None if args.vllm_server_base_url else local_engine(policy, args.max_cache_tokens, device, gathered)
+            )
+            keeps_reference = args.beta or (self._loss_func and self._loss_func.requires("reference_logprobs"))
+            reference, teacher = policy.fork("reference") if keeps_reference else None, None
+            if teacher_model:
+                teacher = load_teacher(teacher_model, self.model, dtype, first_device(teacher_model), max_length)
+                start_from_rank_0(teacher, self.ranks)
+            critic = algorithm.add_critic(policy, self.processing_class, max_length)
+        self.learning_rate = default_learning_rate(self.model) if args.learning_rate is None else args.learning_rate
         self.teacher_fingerprint = fingerprint(teacher.parameters()) if teacher else None
-        critic = algorithm.add_critic(policy, self.processing_class, max_length)
         self.networks = Networks(policy, reference, critic, teacher)
         self.networks.prepare(device, checkpointing=args.gradient_checkpointing)
 
-        placement = ShardedWeights if self.ranks.shards else ReplicatedWeights
-        self.weights: Weights = placement(self.ranks, self.model, self.networks)
+        self.weights: Weights = (
+            ReplicatedWeights(self.ranks, self.model, self.networks)
+            if mesh is None
+            else ShardedWeights(self.ranks, mesh, self.model, self.networks, gathered)
+        )
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._passes = Passes(self.networks, self.weights, self.ranks, args.max_tokens_per_batch)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
@@ -342,19 +353,22 @@ class Session:
     @contextmanager
     def whole_model(self) -> Iterator[Any]:
         """`self.model` with the current weights, even under FSDP2. Training goes on from what it then holds."""
-        with self.weights.in_model(changed=True):
+        with self.weights.in_model():
             yield self.model
-            start_from_rank_0(self.model, self.ranks)
+            self.adopt_model()
         self._edits = edit_counts(self.model)
 
     def restore_model(self) -> None:
-        """Under FSDP2, makes `self.model` whole until the next step."""
+        """Under FSDP2, makes a model that came loaded whole again, until the next step."""
+        is_unedited = self._edits == edit_counts(self.model)
         self.weights.restore_model()
+        self._edits = edit_counts(self.model) if is_unedited else []
 
     def adopt_model(self) -> None:
         """Goes on from whatever `self.model` holds. Only edits through `.data` go unnoticed without this call."""
-        with self.whole_model():
-            pass
+        start_from_rank_0(self.model, self.ranks)
+        self.weights.adopt()
+        self._edits = edit_counts(self.model)
 
     def restart(self) -> None:
         """Forgets the gradients, Adam's moments and the place in the schedule."""

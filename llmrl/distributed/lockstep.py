@@ -44,19 +44,20 @@ class _Checked:
 
 
 class Lockstep:
-    """Under DDP a pass has no collectives, so the ranks compare notes at its end.
+    """Under DDP even a failed pass joins all of its collectives, so the ranks compare notes at its end.
 
-    Under FSDP2 each layer has some, and a rank that has started one waits until all join it. So the ranks vote before
-    each. One that has run out of memory casts the next vote from its exception handler, and no rank starts that
-    collective. Votes go between the hosts over gloo: they need no device memory, and do not wait for the device.
+    Under FSDP2 each layer has some, and a rank that has started one waits until all join it. So the ranks that share
+    a copy of the model vote before each. One that has run out of memory casts the next vote from its exception
+    handler, and no rank starts that collective. Votes go between the hosts over gloo: they need no device memory, and
+    do not wait for the device.
     """
 
     def __init__(self, ranks: Ranks, networks: Networks, weights: Weights) -> None:
         self._ranks, self._weights = ranks, weights
         self._started: set[Any] = set()  # sharded networks that have run; FSDP cannot reset the others
         self._voters: Any = None
-        if ranks.shards and ranks.size > 1:
-            self._voters = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        if ranks.slices > 1:
+            self._voters, _ = dist.new_subgroups(ranks.slices, backend="gloo", timeout=TIMEOUT)
         for network in vars(networks).values():
             if ranks.shards and isinstance(network, FSDPModule):
                 self._watch(network)

@@ -19,12 +19,12 @@ from llmrl.models.hardware import default_device
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config (tensor or context parallelism)",
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
 }
 # Ranks wait for the slowest rollout, which can take far longer than NCCL's default allows.
 TIMEOUT = timedelta(hours=4)
 _SECONDS_TO_LEAVE = 30
+_OTHER_PARALLELISM = {"TP": "tensor", "CP": "context", "SP": "sequence"}
 _OTHER_LAUNCHERS = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -32,8 +32,29 @@ def _is_set(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("true", "1")
 
 
+def _parallelism(kind: str) -> int:
+    """A size from accelerate's `parallelism_config`."""
+    is_given = _is_set("ACCELERATE_USE_PARALLELISM_CONFIG")
+    return int(os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", 1)) if is_given else 1
+
+
+def _replicas(size: int) -> int:
+    """Either size gives the other, so that one config serves any number of nodes."""
+    replicas, slices = _parallelism("DP_REPLICATE"), _parallelism("DP_SHARD")
+    if replicas == 1 < slices:
+        replicas = size // slices
+    if replicas < 1 or size % replicas or slices not in (1, size // replicas):
+        raise UsageError(
+            f"{size} ranks do not make whole copies of the model with parallelism_config_dp_shard_size={slices} and "
+            f"parallelism_config_dp_replicate_size={_parallelism('DP_REPLICATE')}. Set the first to a divisor of "
+            f"{size}, and leave out the second."
+        )
+    return replicas
+
+
 def _check_launcher() -> None:
     refused = [setting for variable, setting in _UNSUPPORTED.items() if _is_set(variable)]
+    refused += [f"{name} parallelism" for kind, name in _OTHER_PARALLELISM.items() if _parallelism(kind) > 1]
     if _is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION", "2") != "2":
         refused.append("fsdp_version 1")
     if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "fp8"):
@@ -62,6 +83,7 @@ class Ranks:
     size: int
     device: torch.device
     shards: bool  # FSDP2 rather than a copy of the weights on each rank
+    replicas: int = 1  # under FSDP2, copies of the model, each sharded over neighbouring ranks
 
     @classmethod
     def join(cls) -> Ranks:
@@ -69,12 +91,20 @@ class Ranks:
         device = default_device()
         if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_initialized():
             return cls(0, 1, device, False)
+        replicas = _replicas(dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
+        # With this, transformers leaves part of a model unloaded on most ranks, for accelerate to fill.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
             atexit.register(_leave)
-        return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"))
+        return cls(dist.get_rank(), dist.get_world_size(), device, _is_set("ACCELERATE_USE_FSDP"), replicas)
+
+    @property
+    def slices(self) -> int:
+        """How many ranks share one copy of the model."""
+        return self.size // self.replicas if self.shards else 1
 
     @property
     def is_main(self) -> bool:
@@ -113,6 +143,12 @@ class Ranks:
             if message is not None:
                 raise kind(f"On rank {rank}: {message}") from failure
         return [result for result, _, _ in outcomes]
+
+    def send_to_main[T](self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None)
+        return values
 
     def together[T](self, work: Callable[[], T]) -> T:
         """This rank's result of `work`, which fails on all if it fails on any."""

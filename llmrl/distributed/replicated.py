@@ -1,16 +1,15 @@
 """Where the trained fp32 weights live when each rank holds all of them."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from llmrl.distributed.gradient_sum import GradientSum
 from llmrl.distributed.ranks import Ranks
+from llmrl.distributed.weights import Backward
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Networks
 
@@ -25,7 +24,6 @@ class ReplicatedWeights:
     """Networks compute with bf16 copies, whose gradients add up in fp32 masters. The policy's are the user's own."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
-        self._ranks = ranks
         self.version = 0
         own = {f"policy.model.{name}": weight for name, weight in without_wrapper(model).named_parameters()}
         self.masters: dict[str, nn.Parameter] = {}
@@ -38,6 +36,12 @@ class ReplicatedWeights:
             if master is not working:
                 working.register_post_accumulate_grad_hook(partial(_accumulate, master))
                 self._copies.append((working, master))
+        self._sum = GradientSum(ranks, self._in_backward_order(networks)) if ranks.size > 1 else None
+
+    def _in_backward_order(self, networks: Networks) -> list[tuple[nn.Parameter, nn.Parameter]]:
+        """Each trained weight and its master. The networks take turns, each from its last weight to its first."""
+        named = [*reversed([*network.named_parameters(role)]) for role, network in networks.trained.items()]
+        return [(working, self.masters[name]) for name, working in named if name in self.masters]
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -45,32 +49,30 @@ class ReplicatedWeights:
         for working, master in self._copies:
             working.copy_(master)
 
+    adopt = refresh
+
+    def backward_passes(self, passes: Backward) -> None:
+        if self._sum:
+            self._sum.during(passes)
+        else:
+            passes(lambda: None)
+
     def sum_gradients(self) -> None:
-        if self._ranks.size == 1:
-            return
-        masters = list(self.masters.values())
-        has_gradient = zip(*self._ranks.gather(lambda: [master.grad is not None for master in masters]))
-        pending: list[Any] = []
-        for master in compress(masters, map(any, has_gradient)):
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-            pending.append(dist.all_reduce(master.grad, async_op=True))
-        for reduction in pending:
-            reduction.wait()
+        if self._sum:
+            self._sum.finish()
 
     def drop_gradients(self) -> None:
         # A working copy still has one if adding it to its master failed.
         for weight in (*self.masters.values(), *(working for working, _ in self._copies)):
             weight.grad = None
+        if self._sum:
+            self._sum.forget()
 
     def restore_model(self) -> None:
         """They never left it."""
 
-    @contextmanager
-    def in_model(self, *, changed: bool = False) -> Iterator[None]:
-        yield
-        if changed:
-            self.refresh()
+    def in_model(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def in_engine(self) -> AbstractContextManager[None]:
         return nullcontext()

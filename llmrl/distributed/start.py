@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from llmrl.distributed.ranks import Ranks
 from llmrl.errors import UsageError
+from llmrl.models.deferred import Deferred
 
 
 def _checksum(weight: Tensor) -> int:
@@ -29,7 +30,8 @@ def start_from_rank_0(model: nn.Module, ranks: Ranks) -> None:
     """Trained weights, such as a new adapter's, are taken from rank 0. Frozen ones must be equal already."""
     if ranks.size == 1:
         return
-    weights = dict(model.named_parameters())
+    # Of a weight that is in slices, no two ranks need agree on anything.
+    weights = {name: weight for name, weight in model.named_parameters() if not isinstance(weight, Deferred)}
     outline = {f"weight {n}": (w.shape, w.dtype) if w.requires_grad else _checksum(w) for n, w in weights.items()}
     require_same(ranks, outline, "Load the same model on every rank, and seed whatever makes new frozen weights.")
     for weight in weights.values():

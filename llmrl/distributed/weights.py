@@ -1,9 +1,13 @@
 """What training asks of the weights, whether each rank holds them all or a slice."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import Tensor, nn
+
+# Runs this rank's backward passes, and calls its argument before the last micro-batch.
+type Backward = Callable[[Callable[[], None]], None]
 
 
 class Weights(Protocol):
@@ -12,6 +16,9 @@ class Weights(Protocol):
     # The trained fp32 weights, as "policy.model.…", "policy.value_head.…", "critic.model.…" and "critic.value_head.…".
     masters: dict[str, nn.Parameter]
     version: int  # changes whenever the weights may have
+
+    def backward_passes(self, passes: Backward) -> None:
+        """Runs them, and meanwhile begins to sum the ranks' gradients."""
 
     def sum_gradients(self) -> None:
         """Leaves the sum of all ranks' gradients in the masters."""
@@ -22,10 +29,13 @@ class Weights(Protocol):
         """Brings the networks up to date after an optimizer step."""
 
     def restore_model(self) -> None:
-        """Leaves the current weights in the user's model."""
+        """Leaves the user's model whole, unless it was loaded in slices."""
 
-    def in_model(self, *, changed: bool = False) -> AbstractContextManager[None]:
-        """Within the block, the user's model holds the current weights. With `changed`, it then hands them back."""
+    def adopt(self) -> None:
+        """Brings the networks up to date after a write to the user's model."""
+
+    def in_model(self) -> AbstractContextManager[None]:
+        """Within the block, the user's model is whole."""
 
     def in_engine(self) -> AbstractContextManager[None]:
         """Within the block, an engine in this process can read the whole policy."""

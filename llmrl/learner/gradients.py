@@ -1,7 +1,7 @@
 """Backward passes, whose gradients add up until the optimizer takes them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -50,7 +50,15 @@ class Gradients:
         self.repair()
         self._are_whole = False
         totals: dict[str, Any] = {}
-        for indices, batch, temperature, counts in micro_batches:
+        self._weights.backward_passes(partial(self._backward, loss, micro_batches, totals))
+        return {name: float(value) for name, value in totals.items()}
+
+    def _backward(
+        self, loss: Loss, micro_batches: Iterator[MicroBatch], totals: dict[str, Any], before_last: Callable[[], None]
+    ) -> None:
+        for indices, batch, temperature, counts, is_last in micro_batches:
+            if is_last:
+                before_last()
             for network in self._networks.trained.values():
                 is_policy = network is self._networks.policy
                 if (is_policy and loss.trains_policy) or (network.value_head is not None and loss.trains_critic):
@@ -63,7 +71,6 @@ class Gradients:
                     sums = loss.sums(indices, outputs)
                     (sums["loss"] * counts).backward()
                     totals |= {name: totals.get(name, 0) + value.detach() for name, value in sums.items() if counts}
-        return {name: float(value) for name, value in totals.items()}
 
     def repair(self) -> None:
         """Takes out whatever a failed backward pass has left."""

@@ -46,6 +46,16 @@ def save_adapter(model: Any, folder: Path) -> None:
     amend_config(model, folder)
 
 
+def may_be_saved(model: Any) -> dict[str, Tensor]:
+    """The weights that `save_adapter` can need: the adapter's own, and the embeddings and the head."""
+    size = model.config.get_text_config().vocab_size
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad or model.active_adapter in name.split(".") or weight.shape[:1] == (size,)
+    }
+
+
 def _resized_embeddings(model: Any) -> dict[str, Tensor]:
     """The base has none of their new rows. peft misses a multimodal model's, and any beside an adapted head."""
     size = model.config.get_text_config().vocab_size

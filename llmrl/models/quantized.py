@@ -7,6 +7,7 @@ from torch import nn
 lazy from transformers.quantizers import AutoQuantizationConfig
 
 from llmrl.errors import UsageError
+from llmrl.models.deferred import Deferred
 
 _DEQUANTIZED, _KEPT = ("fp8", "mxfp8", "mxfp4"), "bitsandbytes"
 
@@ -55,7 +56,8 @@ def require_known_weights(model: Any) -> None:
     elif method not in (None, _KEPT):
         raise unknown_quantization(name, method)
     for key, weight in model.named_parameters():
-        is_codes = (weight.dtype.itemsize == 1 and weight.dtype != torch.bool) or type(weight.data) is not torch.Tensor
+        is_plain = type(weight.data) in (torch.Tensor, Deferred)
+        is_codes = (weight.dtype.itemsize == 1 and weight.dtype != torch.bool) or not is_plain
         if is_codes and not type(weight).__module__.startswith(_KEPT):
             raise unknown_quantization(
                 name, f"an unknown method ({key} is a {type(weight).__name__} of {weight.dtype})"
@@ -69,6 +71,11 @@ def is_quantized(weight: nn.Parameter) -> bool:
 
 def quantized_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if any(map(is_quantized, layer.parameters(recurse=False)))]
+
+
+def stays_quantized(model: Any) -> bool:
+    """Also for a model whose weights have yet to load."""
+    return quantization_of(model.config).get("quant_method") == _KEPT or bool(quantized_layers(model))
 
 
 def keep_trainable(model: nn.Module) -> None:

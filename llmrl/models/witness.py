@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llmrl.errors import UsageError
+from llmrl.models.deferred import readable, whole
 from llmrl.models.internals import attention_implementation
 from llmrl.models.probe import probe_tokens
 
@@ -19,14 +20,15 @@ _TOKENS = 32
 _TOLERANCES = {"fp32": 5e-3, "half": 0.3, "quantized": 1.5}
 
 
+@readable()
+@torch.no_grad()
 def fingerprint(weights: Iterable[Tensor]) -> str:
-    """Tells models apart by a sample of each tensor, whether they were loaded in bf16 or fp32."""
-    samples = [
-        weight.detach().flatten()[:: max(weight.numel() // 64, 1)].bfloat16().float().cpu() for weight in weights
-    ]
+    """Tells models apart by a sample of each tensor, whether they were loaded in bf16 or fp32, whole or in slices."""
+    samples = [whole(w).detach().flatten()[:: max(w.numel() // 64, 1)].bfloat16().float().cpu() for w in weights]
     return hashlib.blake2b(b"".join(sample.numpy().tobytes() for sample in samples), digest_size=16).hexdigest()
 
 
+@readable()
 @torch.no_grad()
 def own_logprobs(model: Any, ids: list[int]) -> Tensor:
     """[tokens, vocabulary], from the model's own forward pass without dropout."""
@@ -69,10 +71,15 @@ def _base_fingerprint(model: Any) -> str | None:
 
 
 def write_witness(model: Any, folder: Path) -> None:
+    (folder / WITNESS_FILE).write_text(witness_of(model))
+
+
+def witness_of(model: Any) -> str:
+    """For a model in slices, every rank must call this, and `check_witness`."""
     ids = probe_ids(model)
     logprobs = _scores(model, ids).nan_to_num(0.0, neginf=-1e4).tolist()
     witness = {"ids": ids, "logprobs": logprobs, "precision": _precision(model), "base": _base_fingerprint(model)}
-    (folder / WITNESS_FILE).write_text(json.dumps(witness))
+    return json.dumps(witness)
 
 
 def check_witness(model: Any, folder: Path) -> float | None:

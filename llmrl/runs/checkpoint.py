@@ -4,28 +4,30 @@ Everything is safetensors or JSON, so loading runs no code. Tensors are whole, w
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Weights
 from llmrl.errors import UsageError
 from llmrl.learner.optimizer import Optimizer
+from llmrl.models.adapters import may_be_saved
+from llmrl.models.deferred import Deferred, is_deferred, lent, readable
 from llmrl.models.network import Networks
 from llmrl.models.saving import load_weights, save_pretrained
-from llmrl.models.witness import check_witness, write_witness
-from llmrl.runs.files import CARD, among_others, whole_or_nothing
+from llmrl.models.witness import WITNESS_FILE, check_witness, witness_of
+from llmrl.runs.files import CARD, among_others, whole_or_nothing, writing
 from llmrl.runs.identity import trained_fingerprint
-from llmrl.runs.state import OPTIMIZER_FILE, STATE_FILE, State
-
-_CRITIC = "critic.safetensors"
+from llmrl.runs.parts import Parts, read_parts
+from llmrl.runs.state import STATE_FILE, State
+lazy from llmrl.distributed.slices import on_host_of
 
 
 class Store:
@@ -54,32 +56,54 @@ class Store:
     def updates_begun(self) -> int:
         return self._optimizer.updates_begun
 
-    def _whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        gathered = ((name, self._weights.whole(tensor.detach())) for name, tensor in tensors.items())
-        return {name: tensor.cpu().contiguous() for name, tensor in gathered if self._ranks.is_main}
+    def _sliced_on_main(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that are in slices, whole on rank 0's host."""
+        gathered = {name: on_host_of(0, w, self._ranks.rank) for name, w in weights.items() if isinstance(w, Deferred)}
+        return {name: tensor for name, tensor in gathered.items() if tensor is not None}
+
+    def _with_model[T](self, work: Callable[[], T]) -> T:
+        """To read a model that is in slices takes every rank. Any other takes one."""
+        return work() if is_deferred(self._model) else self._ranks.on_main(work)
 
     def _write(
         self,
-        place: AbstractContextManager[Path],
+        place: Callable[[Mapping[str, str]], AbstractContextManager[Path]],
         card: str | None = None,
-        add_state: Callable[[Path], None] | None = None,
+        state: State | None = None,
     ) -> None:
-        critic = self._whole(self._critic)
+        """Rank 0 makes the folder, and seals it only after every rank has written its part there."""
+        model, ranks = self._model, self._ranks
+        checksums: dict[str, str] = {}
+        with ExitStack() as staging:
+            folder = ranks.on_main(lambda: staging.enter_context(place(checksums)).absolute())
+            parts = Parts(ranks, folder, checksums)
+            texts = {WITNESS_FILE: self._with_model(partial(witness_of, model))} | ({CARD: card} if card else {})
+            has_adapter = hasattr(model, "peft_config")
+            in_parts = not has_adapter and (ranks.size > 1 or ranks.shards)
+            adapter = self._sliced_on_main(may_be_saved(model) if has_adapter else {})
 
-        def write() -> None:
-            with place as folder:
-                save_pretrained(self._model, folder, original_names=add_state is None)
-                self._tokenizer.save_pretrained(folder)
-                write_witness(self._model, folder)
-                if card:
-                    (folder / CARD).write_text(card, encoding="utf-8")
-                if critic:
-                    save_file(critic, folder / _CRITIC)
-                if add_state:
-                    add_state(folder)
+            def write_on_main() -> None:
+                with writing(folder), lent(model, adapter):
+                    save_pretrained(model, folder, original_names=state is None, with_weights=not in_parts)
+                    self._tokenizer.save_pretrained(folder)
+                    for name, text in texts.items():
+                        (folder / name).write_text(text, encoding="utf-8")
+                    if state:
+                        state.write(folder)
 
-        with self._weights.in_model():
-            self._ranks.on_main(write)
+            ranks.on_main(write_on_main)
+            if in_parts:
+                parts.write_model(model, original_names=state is None)
+            parts.write("critic", self._critic)
+            parts.write("optimizer", self._moments() if state else {})
+            ranks.on_main(staging.close)
+
+    def _moments(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{kind}": tensor
+            for name, master in self._weights.masters.items()
+            for kind, tensor in self._optimizer.adamw.state.get(master, {}).items()
+        }
 
     def _refuse_origin(self, path: Path) -> None:
         if path.resolve() in self.origins:
@@ -90,42 +114,40 @@ class Store:
         self._refuse_origin(path)
         if self._ranks.on_main((path / STATE_FILE).exists):
             raise UsageError(f"{path} is a checkpoint. Save to another folder.")
-        self._write(among_others(path, step), card)
+        self._write(partial(among_others, path, step), card)
 
     def replace_model(self, path: Path, step: int, card: str | None = None) -> None:
         """To one of a run's own folders, all at once."""
         self._refuse_origin(path)
-        self._write(whole_or_nothing(path, step), card)
+        self._write(partial(whole_or_nothing, path, step), card)
 
     def save_checkpoint(self, path: Path, state: State) -> None:
-        moments = self._whole(
-            {
-                f"{name}/{kind}": tensor
-                for name, master in self._weights.masters.items()
-                for kind, tensor in self._optimizer.adamw.state.get(master, {}).items()
-            }
-        )
-
-        def add_state(folder: Path) -> None:
-            save_file(moments, folder / OPTIMIZER_FILE)
-            replace(state, weights=trained_fingerprint(self._model)).write(folder)
-
-        self._write(whole_or_nothing(path, state.position.step), add_state=add_state)
+        state = replace(state, weights=self._with_model(partial(trained_fingerprint, self._model)))
+        self._write(partial(whole_or_nothing, path, state.position.step), state=state)
 
     def load_checkpoint(self, path: Path, *, same_model: bool = True) -> None:
         """Without `same_model`, the frozen weights have been changed on purpose."""
+        self._ranks.together(partial(self._read, path))
+        self._weights.adopt()
+        if same_model:
+            self._with_model(partial(check_witness, self._model, path))
+
+    @readable()
+    @torch.no_grad()
+    def _read(self, path: Path) -> None:
+        """Where weights are in slices, a rank reads only its own rows."""
         try:
-            with torch.no_grad(), self._weights.in_model(changed=True):
-                load_weights(self._model, path)
-                stored = load_file(path / _CRITIC) if self._critic else {}
-                for name, master in self._critic.items():
-                    master.copy_(self._weights.part(stored[name], master))
-                if same_model:
-                    self._ranks.on_main(lambda: check_witness(self._model, path))
-            for key, tensor in load_file(path / OPTIMIZER_FILE).items():
-                name, _, kind = key.rpartition("/")
-                master = self._weights.masters[name]
-                moment = self._optimizer.adamw.state[master][kind]
-                moment.copy_(tensor if kind == "step" else self._weights.part(tensor, master))
+            load_weights(self._model, path)
+            self._fill(self._critic, path, "critic")
+            self._fill(self._moments(), path, "optimizer")
         except (OSError, KeyError, SafetensorError) as error:
             raise UsageError(f"{path} is not a whole checkpoint of this model ({error!r}).") from error
+
+    def _fill(self, tensors: Mapping[str, Any], path: Path, stem: str) -> None:
+        missing = set(tensors)
+        for name, stored in read_parts(path, stem) if tensors else ():
+            tensors[name].copy_(self._weights.part(stored, tensors[name]))
+            missing.discard(name)
+        # Adam has no moments for a weight that it has never updated.
+        if missing and stem != "optimizer":
+            raise KeyError(min(missing))

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ _MODEL_FILES = (
     "adapter_config.json",
     "model*.safetensors*",
     "pytorch_model*.bin*",
-    "critic.safetensors",
+    "critic*.safetensors",
 )
 _FORMAT_1_FILES = re.compile(
     r"(model(-\d+-of-\d+)?|adapter_model|critic|optimizer)\.safetensors(\.index\.json)?|llmrl_\w+\.json"
@@ -43,13 +43,13 @@ def _files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def write_manifest(folder: Path, step: int | None) -> None:
-    checksums = {name: _checksum(folder / name) for name in _files(folder)}
+def _write_manifest(folder: Path, step: int | None, known: Mapping[str, str]) -> None:
+    checksums = {name: known.get(name) or checksum(folder / name) for name in _files(folder)}
     (folder / MANIFEST).write_text(json.dumps({"step": step, "files": checksums}, indent=1))
 
 
@@ -58,7 +58,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         # The names decide what is deleted, and the folder may have come from elsewhere.
-        listed = {name: checksum for name, checksum in dict(manifest["files"]).items() if _is_inside(folder, name)}
+        listed = {name: digest for name, digest in dict(manifest["files"]).items() if _is_inside(folder, name)}
         return {"step": manifest["step"], "files": listed}
     return None
 
@@ -70,15 +70,15 @@ def _is_inside(folder: Path, name: str) -> bool:
 def find_damage(folder: Path) -> str | None:
     """What is wrong with its files. Users may edit settings such as a chat template, or delete the witness."""
     listed = (read_manifest(folder) or {"files": dict.fromkeys(filter(_is_of_format_1, _files(folder)))})["files"]
-    for name, checksum in listed.items():
+    for name, digest in listed.items():
         file, is_ours_alone = folder / name, name.endswith(".safetensors") or name.startswith("llmrl_")
         try:
-            if checksum and is_ours_alone:
-                if _checksum(file) != checksum:
+            if digest and is_ours_alone:
+                if checksum(file) != digest:
                     return f"{name} is not as it was written"
             elif name.endswith(".safetensors"):
                 safe_open(file, "numpy")
-            elif name.endswith(".json") and (checksum is None or _checksum(file) != checksum):
+            elif name.endswith(".json") and (digest is None or checksum(file) != digest):
                 json.loads(file.read_bytes())
         except FileNotFoundError:
             if name.endswith((".safetensors", "config.json")) and name != "generation_config.json":
@@ -100,7 +100,7 @@ def holds_model(folder: Path) -> bool:
 def _own_files(folder: Path, manifest: dict[str, Any] | None) -> set[str]:
     """Those that llmrl may replace. A model card that has been edited is the user's."""
     listed = manifest["files"] if manifest else {}
-    is_edited = CARD in listed and (folder / CARD).is_file() and _checksum(folder / CARD) != listed[CARD]
+    is_edited = CARD in listed and (folder / CARD).is_file() and checksum(folder / CARD) != listed[CARD]
     return {MANIFEST, *listed} - ({CARD} if is_edited else set())
 
 
@@ -133,30 +133,40 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def _staged(staging: Path, path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
         yield
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {path}: {error}") from error
+
+
+@contextmanager
+def _staged(staging: Path, path: Path) -> Iterator[None]:
+    try:
+        with writing(path):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            yield
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _seal(staging: Path, step: int | None) -> None:
-    write_manifest(staging, step)
+def _seal(staging: Path, step: int | None, checksums: Mapping[str, str] | None) -> None:
+    _write_manifest(staging, step, checksums or {})
     for written in [*staging.rglob("*"), staging]:
         flush_to_disk(written)
 
 
 @contextmanager
-def whole_or_nothing(path: Path, step: int | None) -> Iterator[Path]:
-    """A folder to write into, which takes the place of `path` only once it is complete and on disk."""
+def whole_or_nothing(path: Path, step: int | None, checksums: Mapping[str, str] | None = None) -> Iterator[Path]:
+    """A folder to write into, which takes the place of `path` only once it is complete and on disk.
+
+    Files that are in `checksums` by the end of the block are not read again.
+    """
     staging = path.with_name(f".{path.name}.partial")
     with _staged(staging, path):
         yield staging
-        _seal(staging, step)
+        _seal(staging, step, checksums)
         replaced = path.rename(staging.with_suffix(".old")) if path.exists() else None
         staging.rename(path)
         flush_to_disk(path.parent)
@@ -165,7 +175,7 @@ def whole_or_nothing(path: Path, step: int | None) -> Iterator[Path]:
 
 
 @contextmanager
-def among_others(path: Path, step: int | None) -> Iterator[Path]:
+def among_others(path: Path, step: int | None, checksums: Mapping[str, str] | None = None) -> Iterator[Path]:
     """A folder to write into, whose files then join those in `path`. They replace only what llmrl wrote there."""
     ours = _own_files(path, read_manifest(path))
 
@@ -181,7 +191,7 @@ def among_others(path: Path, step: int | None) -> Iterator[Path]:
         refuse([name for name in taken if name != CARD and not filecmp.cmp(staging / name, path / name, False)])
         for name in taken:
             (staging / name).unlink()
-        _seal(staging, step)
+        _seal(staging, step, checksums)
         written = _files(staging)
         for name in ours - {*written}:
             (path / name).unlink(missing_ok=True)

@@ -9,13 +9,16 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from llmrl import RunError, Target, UsageError
-from llmrl.distributed.replicated import ReplicatedWeights
-from tests.distributed import short_of_memory
+from llmrl.distributed import gradient_sum
+from llmrl.distributed.ranks import Ranks
+from llmrl.models.deferred import Deferred
+from tests.distributed import from_folders, short_of_memory
 from tests.own_grpo import HOOKS, clipped
 from tests.tiny import (
     HELD_OUT,
@@ -56,7 +59,8 @@ def held_shares(trainer):
     """For each network, the share of its weights that this rank holds; and the same for the user's model."""
 
     def held(module):
-        return sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in module.parameters())
+        weights = (weight for weight in module.parameters() if not isinstance(weight, Deferred))
+        return sum((weight.to_local() if isinstance(weight, DTensor) else weight).numel() for weight in weights)
 
     networks = {name: network for name, network in vars(trainer.session.networks).items() if network}
     whole = {name: sum(weight.numel() for weight in network.parameters()) for name, network in networks.items()}
@@ -74,7 +78,8 @@ def run_case(folder, name, **more):
     trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))
     trainer.train()
     in_model = weights_of(trainer.model)
-    return {"samples": spy.completions, "gradients": spy.gradients, "shares": shares, "model": in_model}
+    texts = trainer.ranks.gather(lambda: [[episode.text for episode in group.episodes] for group in spy.groups[0]])
+    return {"texts": texts, "samples": spy.completions, "gradients": spy.gradients, "shares": shares, "model": in_model}
 
 
 def own_loop(folder, **options):
@@ -155,12 +160,33 @@ def after_a_failed_loss(folder):
         return str(error)
 
 
+def overlap():
+    """For each of this rank's backward passes, how many all-reduces had begun when it came to the first layer."""
+    session, begun = make_session(max_tokens_per_batch=30), []
+
+    def watch(module, inputs, output):
+        output.register_hook(lambda _: begun.append(all_reduce.call_count))
+
+    session.networks.policy.layers[0].register_forward_hook(watch)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        session.forward_backward(short_of_memory.random_targets(short_of_memory.LENGTHS))
+        session.optim_step()
+    return {"begun": begun, "in all": all_reduce.call_count, "weights": len(session.weights.masters)}
+
+
+def in_copies(folder):
+    """Hybrid sharding, in which each of the two ranks has a copy of its own."""
+    sizes = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_DP_REPLICATE_SIZE": "2"}
+    with mock.patch.dict(os.environ, sizes):
+        return run_case(folder / "hybrid", "ppo-separate", save_steps=100)
+
+
 def equivalence(folder):
     results = {name: run_case(folder, name) for name in CASES}
     results |= {"session": own_loop(folder / "own"), "session-lora": own_loop(folder / "own-lora", use_peft=True)}
     results |= {"unequal": unequal_starts(folder), "raised": after_an_exception(folder)}
     results["failed"] = after_a_failed_loss(folder)
-    with mock.patch.object(ReplicatedWeights, "sum_gradients"):
+    with mock.patch.object(gradient_sum, "dist"):
         results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
     results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)
     make_trainer(folder / "written", "ppo", **RESUMED).train()
@@ -168,6 +194,9 @@ def equivalence(folder):
         results["resumed"] = resume(folder / "inherited")
     if "RANK" in os.environ:
         results["short of memory"] = short_of_memory.all_cases()
+        results |= {"hybrid": in_copies(folder)} if Ranks.join().shards else {"overlap": overlap()}
+    if "RANK" not in os.environ or Ranks.join().shards:
+        results["folders"] = from_folders.all_cases((folder / "models").resolve(), folder / "folders")
     if os.environ.get("RANK", "0") == "0":
         torch.save(results, folder / "results.pt")
 

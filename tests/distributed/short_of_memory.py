@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from llmrl import RunError
-from llmrl.distributed import lockstep
+from llmrl.distributed import gradient_sum, lockstep
 from llmrl.distributed.ranks import Ranks
 from llmrl.learner import budget
 from llmrl.models.network import Network
@@ -74,11 +74,15 @@ CASES = {
         Shortage({1}, rank=0),
         PLAIN | {"kind": "ppo", "critic": "separate", "beta": 0.0},
     ),
+    "amid the gradient sum": (backward("policy"), Shortage({2}), HALVED),
     "scoring": (forward("reference"), Shortage({1}), REFERENCE),
     "end of scoring": (after_the_last_collective, Shortage({1}), REFERENCE),
     "again while earlier losses are redone": (backward("policy"), Shortage({1, 2}), PLAIN),
     "recomputing": (forward("policy"), Shortage({2}), PLAIN | {"use_peft": True, "gradient_checkpointing": True}),
     "trial pass": (backward("policy"), Shortage({1}), {}),
+}
+REPLICATED_CASES = {
+    "all-reduce's buffer": (before(gradient_sum.GradientSum, "_send_next"), Shortage({3}), PLAIN),
 }
 SHARDED_CASES = {
     "reduce-scatter's buffer": (before(lockstep._Checked, "allocate"), Shortage({7}), PLAIN),
@@ -124,5 +128,5 @@ def with_plenty(**options):
 
 
 def all_cases():
-    cases = CASES | (SHARDED_CASES if Ranks.join().shards else {})
+    cases = CASES | (SHARDED_CASES if Ranks.join().shards else REPLICATED_CASES)
     return {name: survive(*case) for name, case in cases.items()} | {"never enough": never_enough()}

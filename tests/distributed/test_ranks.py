@@ -11,14 +11,19 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from llmrl import UsageError
 from llmrl.distributed import ranks
 from llmrl.distributed.ranks import Ranks
-from tests.distributed import ranked_runs, short_of_memory
-from tests.tiny import read_log, relative_error
+from llmrl.runs.export import export
+from llmrl.runs.files import find_damage, read_manifest
+from tests.distributed import from_folders, ranked_runs, short_of_memory
+from tests.models.test_origin import tensors_in
+from tests.tiny import VOCABULARY, read_log, relative_error, weights_of
 
 ROOT = Path(__file__).parents[2]
+PARALLELISM = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}
 
 
 def free_port():
@@ -54,18 +59,35 @@ def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCELERATE_USE_CPU", "true")
+        from_folders.write_models(folder / "models")
         ranked_runs.equivalence(folder)
         unbroken = ranked_runs.resume(folder / "unbroken")
     return torch.load(folder / "results.pt") | {"folder": folder, "unbroken": unbroken}
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp2"])
-def ranked(request, alone, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+def launched(config, alone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(config)
+    (folder / "models").symlink_to(alone["folder"] / "models")
+    from_folders.hand_over(alone["folder"] / "folders", folder / "folders")
     shutil.copytree(alone["folder"] / "written", folder / "inherited")
-    codes, output = launch(request.param, "equivalence", folder)
+    codes, output = launch(config, "equivalence", folder)
     assert codes == [0], output
-    return torch.load(folder / "results.pt") | {"folder": folder, "sharded": request.param == "fsdp2"}
+    return torch.load(folder / "results.pt") | {"folder": folder, "sharded": config == "fsdp2"}
+
+
+@pytest.fixture(scope="module")
+def ddp(alone, tmp_path_factory):
+    return launched("ddp", alone, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def fsdp2(alone, tmp_path_factory):
+    return launched("fsdp2", alone, tmp_path_factory)
+
+
+@pytest.fixture(params=["ddp", "fsdp2"])
+def ranked(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.mark.parametrize("case", ranked_runs.CASES)
@@ -103,7 +125,8 @@ def test_an_exception_on_one_rank_leaves_a_whole_model_and_a_checkpoint(alone, r
 
 
 def test_running_out_of_memory_is_survived_with_the_same_results(ranked):
-    cases = short_of_memory.CASES | (short_of_memory.SHARDED_CASES if ranked["sharded"] else {})
+    cases = short_of_memory.SHARDED_CASES if ranked["sharded"] else short_of_memory.REPLICATED_CASES
+    cases = short_of_memory.CASES | cases
     for case, (_, shortage, options) in cases.items():
         actual, expected = ranked["short of memory"][case], short_of_memory.with_plenty(**options)
         assert actual["strikes"] == len(shortage.calls), case
@@ -155,6 +178,63 @@ def test_checkpoints_move_between_one_rank_and_two(alone, ranked):
     assert relative_error(ranked_runs.resume(ranked["folder"] / "written"), alone["unbroken"]) < 1e-4
 
 
+def test_every_rank_writes_part_of_a_folder_that_transformers_opens(ranked):
+    for name, stems in {"final": ["model", "critic"], "checkpoint-2": ["model", "critic", "optimizer"]}.items():
+        folder = ranked["folder"] / "written" / name
+        assert all(len([*folder.glob(f"{stem}-*.safetensors")]) > 2 for stem in stems)
+        assert {file.name for file in folder.glob("*.safetensors")} <= read_manifest(folder)["files"].keys()
+        assert find_damage(folder) is None
+    opened = AutoModelForCausalLM.from_pretrained(ranked["folder"] / "grpo-tied/final")
+    assert torch.equal(weights_of(opened), ranked["grpo-tied"]["model"])
+
+
+def test_the_text_of_a_group_goes_only_to_rank_0(alone, ranked):
+    (expected,), (on_first, on_second) = alone["grpo"]["texts"], ranked["grpo"]["texts"]
+    assert on_first == expected and all(map(any, expected))
+    assert on_second == [[""] * 4, expected[1], [""] * 4]
+
+
+def test_the_gradient_sum_begins_inside_the_last_backward_pass(ddp):
+    first, last = ddp["overlap"]["begun"]
+    assert first == 0 and last >= 9 and ddp["overlap"]["in all"] == ddp["overlap"]["weights"]
+
+
+def test_hybrid_sharding_equals_one_rank(alone, fsdp2):
+    hybrid, expected = fsdp2["hybrid"], alone["ppo-separate"]
+    assert hybrid["shares"][-1]["policy"] == 1 and hybrid["samples"] == expected["samples"]
+    assert max(map(relative_error, hybrid["gradients"], expected["gradients"])) < 1e-4
+    opened = AutoModelForCausalLM.from_pretrained(fsdp2["folder"] / "hybrid/ppo-separate/checkpoint-2")
+    assert torch.equal(weights_of(opened), hybrid["model"])
+
+
+@pytest.mark.parametrize("case", from_folders.CASES)
+def test_a_model_loaded_in_slices_trains_saves_and_resumes_as_on_one_rank(alone, fsdp2, tmp_path, case):
+    actual, expected, models = fsdp2["folders"][case], alone["folders"][case], alone["folder"] / "models"
+    assert relative_error(actual["gradients"][0], expected["gradients"][0]) < 1e-4
+    assert relative_error(actual["model"], expected["model"]) < 1e-4
+    own, theirs = (each["folder"] / "folders" / case for each in (fsdp2, alone))
+    # Exporting checks the weights against the witness.
+    exported = [tensors_in(path) for run in (own, theirs) if export(run, path := tmp_path / run.parts[-3])]
+    torch.testing.assert_close(*exported, rtol=0, atol=3e-4)
+    assert tensors_in(own / "final").keys() == tensors_in(theirs / "final").keys()
+    if "resumed" in actual:
+        unbroken = from_folders.resumed(case, models, theirs)
+        assert relative_error(actual["resumed"], unbroken) < 1e-5
+        assert relative_error(from_folders.resumed(case, models, own), unbroken) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["tied", "lora"])
+def test_only_one_weight_is_whole_at_a_time_while_loading_saving_or_resuming(fsdp2, case):
+    assert fsdp2["folders"][case]["most whole"] == VOCABULARY * 32
+
+
+def test_mistakes_with_a_model_in_slices(fsdp2):
+    results = fsdp2["folders"]
+    assert "whole_model()" in results["reading"]
+    assert results["other files"].startswith("Rank 1's copy of LlamaForCausalLM is not the same")
+    assert results["full disk"].startswith("On rank 1: Cannot write") and results["kept"]
+
+
 @pytest.mark.parametrize("scenario", ["raises", "dies"])
 def test_when_one_node_fails_all_exit_and_the_run_resumes(alone, tmp_path, scenario):
     codes, output = launch("multi_node", scenario, tmp_path / "run", nodes=2)
@@ -174,6 +254,9 @@ def test_when_one_node_fails_all_exit_and_the_run_resumes(alone, tmp_path, scena
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version 1"),
         ({"ACCELERATE_MIXED_PRECISION": "fp16"}, "fp16"),
+        (PARALLELISM | {"PARALLELISM_CONFIG_TP_SIZE": "2"}, "tensor parallelism"),
+        (PARALLELISM | {"PARALLELISM_CONFIG_DP_SHARD_SIZE": "4", "WORLD_SIZE": "6"}, "6 ranks do not make whole"),
+        (PARALLELISM | {"PARALLELISM_CONFIG_DP_SHARD_SIZE": "8", "WORLD_SIZE": "2"}, "2 ranks do not make whole"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "each train alone"),
     ],
 )

@@ -10,13 +10,17 @@ import trl
 import yaml
 from huggingface_hub import constants
 
-from llmrl import GRPOTrainer, RunError, UsageError
+from llmrl import GRPOConfig, GRPOTrainer, RunError, UsageError
+from llmrl.runs.hub import Repository
 from tests.tiny import HELD_OUT, ROWS, low_ids, make_trainer, read_log, spied_run
 
 TOKEN = "open-sesame-please"
 
 
 class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(200, [{"type": "file", "path": path, "size": 1, "oid": "abc"} for path in self.server.files])
+
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         status, answer = 200, {}
@@ -34,8 +38,14 @@ class Hub(BaseHTTPRequestHandler):
         elif "/commit/" in self.path:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             hub.files |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
             name = self.path.removeprefix("/api/models/").partition("/commit/")[0]
             answer = {"commitUrl": f"{constants.ENDPOINT}/{name}/commit/abc", "commitOid": "abc"}
+        self.reply(status, answer)
+
+    def reply(self, status, answer):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -84,6 +94,14 @@ def test_trls_token_reaches_the_hub_and_nothing_else(tmp_path, hub, model_folder
         trainer.push_to_hub()
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert TOKEN.encode() not in written and TOKEN not in str(caught.value) + "".join(capsys.readouterr())
+
+
+def test_a_model_in_parts_replaces_an_earlier_one_in_a_single_file(tmp_path, hub):
+    hub.files = {"model.safetensors": b"old", "notes.txt": b"mine"}
+    for name in ("model-00001-of-00001.safetensors", "model.safetensors.index.json"):
+        (tmp_path / name).write_text("{}")
+    Repository(GRPOConfig(hub_model_id="me/tiny"), None).upload(tmp_path, "Again")
+    assert hub.files.keys() == {"notes.txt", *(path.name for path in tmp_path.iterdir())}
 
 
 def test_a_refused_repository_stops_the_run_before_it_trains(tmp_path, hub):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from llmrl import RunError, UsageError
-from llmrl.runs import checkpoint
+from llmrl.runs import parts
 from llmrl.runs.export import export
 from llmrl.runs.state import FORMAT_VERSION
 from tests.tiny import (
@@ -152,16 +152,16 @@ def test_a_signal_between_minibatches_waits_for_the_step(tmp_path):
 
 
 def test_a_full_disk_keeps_the_last_whole_checkpoint(tmp_path, monkeypatch):
-    save_file = checkpoint.save_file
+    save_file = parts.save_file
 
-    def fill_up(tensors, path):
+    def fill_up(tensors, path, metadata):
         if "checkpoint-4" in str(path):
             raise OSError(28, "No space left on device")
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
 
     options = {"max_steps": 5, "save_steps": 2, "save_total_limit": 1}
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space"):
-        patch.setattr(checkpoint, "save_file", fill_up)
+        patch.setattr(parts, "save_file", fill_up)
         spied_run(tmp_path, **options)
     assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint-2"]
     with (tmp_path / "metrics.jsonl").open("a") as log:
