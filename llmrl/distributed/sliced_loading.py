@@ -38,6 +38,9 @@ class _Stored:
     def read(self, dtype: torch.dtype) -> Tensor:
         return self.mapped().to(dtype, copy=True)
 
+    def every(self, step: int) -> Tensor:
+        return self.mapped().flatten()[::step].clone()
+
     def holding(self, whole: Tensor, *, in_place: bool) -> _Converted:
         return _Converted(whole)
 

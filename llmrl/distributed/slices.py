@@ -62,6 +62,17 @@ class Slices:
         return gathered
 
     @torch.no_grad()
+    def every(self, step: int) -> Tensor:
+        mesh = self.tensor.device_mesh
+        start = _rows(len(self.tensor), mesh, mesh.get_local_rank()).start * self.shape[1:].numel()
+        local = self.tensor.to_local().flatten()[-start % step :: step]
+        # With zeros in the other ranks' places, a sum of the bytes joins the samples exactly.
+        samples, first = local.new_zeros(-(-self.shape.numel() // step)), -(-start // step)
+        samples[first : first + len(local)] = local
+        dist.all_reduce(samples.view(torch.uint8), group=mesh.get_group())
+        return samples
+
+    @torch.no_grad()
     def holding(self, whole: Tensor, *, in_place: bool) -> Slices:
         if not in_place:
             return Slices(cut(whole, self.tensor.device_mesh, whole.dtype))

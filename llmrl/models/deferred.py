@@ -30,6 +30,9 @@ class Source(Protocol):
     def read(self, dtype: torch.dtype) -> Tensor:
         """All of it, in memory of its own."""
 
+    def every(self, step: int) -> Tensor:
+        """`flatten()[::step]`, without reading the rest."""
+
     def holding(self, whole: Tensor, *, in_place: bool) -> Source:
         """A source like this one, with these numbers."""
 
@@ -117,6 +120,12 @@ def whole(tensor: Tensor) -> Tensor:
         return tensor
     _require_readable()
     return tensor.contents.source.read(tensor.dtype).to(tensor.device)
+
+
+def every(tensor: Tensor, step: int) -> Tensor:
+    if not isinstance(tensor, Deferred):
+        return tensor.detach().flatten()[::step]
+    return tensor.contents.source.every(step).to(tensor.dtype)
 
 
 def is_deferred(model: nn.Module) -> bool:

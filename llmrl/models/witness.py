@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmrl.errors import UsageError
-from llmrl.models.deferred import readable, whole
+from llmrl.models.deferred import every, readable
 from llmrl.models.internals import attention_implementation
 from llmrl.models.probe import probe_tokens
 
@@ -20,11 +20,9 @@ _TOKENS = 32
 _TOLERANCES = {"fp32": 5e-3, "half": 0.3, "quantized": 1.5}
 
 
-@readable()
-@torch.no_grad()
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """Tells models apart by a sample of each tensor, whether they were loaded in bf16 or fp32, whole or in slices."""
-    samples = [whole(w).detach().flatten()[:: max(w.numel() // 64, 1)].bfloat16().float().cpu() for w in weights]
+    samples = [every(weight, max(weight.numel() // 64, 1)).bfloat16().float().cpu() for weight in weights]
     return hashlib.blake2b(b"".join(sample.numpy().tobytes() for sample in samples), digest_size=16).hexdigest()
 
 
