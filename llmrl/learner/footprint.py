@@ -67,7 +67,7 @@ def state_bytes(masters: Iterable[nn.Parameter], ranks: Ranks) -> int:
         count = sum(master.numel() for master in masters if master.grad is None)
     else:
         count = 3 * sum(master.numel() for master in masters)
-    return _FP32 * count // (ranks.size if ranks.shards else 1)
+    return _FP32 * count // ranks.slices
 
 
 def transient_bytes(networks: Networks, ranks: Ranks, actions: int) -> int:

@@ -25,6 +25,7 @@ class MicroBatch(NamedTuple):
     batch: Batch
     temperature: float
     counts: bool  # Sharded ranks must run in step, so one with nothing to do runs an episode that does not count.
+    is_last: bool  # on this rank
 
 
 class _Size(NamedTuple):
@@ -78,13 +79,15 @@ class Passes:
 
     def _micro_batches(self, episodes: Sequence[Episode], budget: int, network: Network) -> Iterator[MicroBatch]:
         packer = Packer(network.batch_shape, budget, network.branch_tokens)
+        planned: list[tuple[list[int], float, bool]] = []
         for temperature in dict.fromkeys(episode.temperature for episode in episodes):
             alike = [index for index, episode in enumerate(episodes) if episode.temperature == temperature]
             for part in self._ranks.share(packer.split([episodes[index] for index in alike], self._ranks.size)):
                 if part or self._ranks.shards:
-                    indices = [alike[place] for place in part or [0]]
-                    batch = packer.pack([episodes[index] for index in indices])
-                    yield MicroBatch(indices, batch, temperature, bool(part))
+                    planned.append(([alike[place] for place in part or [0]], temperature, bool(part)))
+        for number, (indices, temperature, counts) in enumerate(planned, 1):
+            batch = packer.pack([episodes[index] for index in indices])
+            yield MicroBatch(indices, batch, temperature, counts, number == len(planned))
 
     @torch.no_grad()
     def measure(self, network: Network, episodes: Sequence[Episode]) -> list[Outputs]:
@@ -92,7 +95,7 @@ class Passes:
 
         def measure_share(micro_batches: Iterator[MicroBatch]) -> dict[int, Outputs]:
             results: dict[int, Outputs] = {}
-            for indices, batch, temperature, counts in micro_batches:
+            for indices, batch, temperature, counts, _ in micro_batches:
                 outputs = network(batch, temperature=temperature)
                 lengths = [episodes[index].num_actions for index in indices]
                 logprobs, values = (_by_episode(head, lengths) for head in (outputs.logprobs, outputs.values))

@@ -2,13 +2,14 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 lazy from transformers import conversion_mapping, core_model_loading, modeling_utils
 lazy from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -68,6 +69,32 @@ def is_patched(module: nn.Module) -> bool:
 def edit_counts(model: nn.Module) -> list[int]:
     """For each trained weight, a number that grows when it is written in place, other than through `.data`."""
     return [weight._version for weight in model.parameters() if weight.requires_grad]
+
+
+def tensor_without_memory(subclass: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """For a subclass of Tensor that answers every operator itself."""
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    return tree_map_only(Tensor, function, nested)
+
+
+@contextmanager
+def checkpoints_opened_by(opener: Callable[[Any, list[str]], AbstractContextManager[Any]]) -> Iterator[None]:
+    """`from_pretrained` fills its empty model inside `opener(model, files)`, from any tensors that this gives."""
+    owner = modeling_utils.PreTrainedModel
+    own = owner._load_pretrained_model
+
+    def load(model: Any, tensors: Any, files: Any, *args: Any, **options: Any) -> Any:
+        with opener(model, [*map(str, files or ())]) as given:
+            return own(model, given or tensors, files, *args, **options)
+
+    owner._load_pretrained_model = staticmethod(load)
+    try:
+        yield
+    finally:
+        owner._load_pretrained_model = staticmethod(own)
 
 
 def fp32_pattern(model: Any) -> re.Pattern[str] | None:

@@ -85,6 +85,10 @@ class ModelSource:
         return Place(name, {key: value for key, value in self._hub_kwargs.items() if key != "trust_remote_code"})
 
     @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
     def has_adapter(self) -> bool:
         return self._base is not None or hasattr(self._loaded, "peft_config")
 

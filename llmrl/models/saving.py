@@ -13,14 +13,14 @@ from llmrl.models.internals import untied_weights, with_original_names
 from llmrl.models.origin import origin_of
 
 
-def save_pretrained(model: Any, folder: Path, *, original_names: bool = True) -> None:
+def save_pretrained(model: Any, folder: Path, *, original_names: bool = True, with_weights: bool = True) -> None:
     """Writes a model or, if it has one, just its adapter. Without `original_names`, tensors keep today's names."""
     if hasattr(model, "get_base_model"):
         save_adapter(model, folder)
         origin_of(model.get_base_model()).write_files(folder)
         return
-    weights = None
-    if unread := origin_of(model).unread_tensors():
+    weights: dict[str, torch.Tensor] | None = None if with_weights else {}
+    if with_weights and (unread := origin_of(model).unread_tensors()):
         # They have their original names already, which transformers would convert a second time.
         own = with_original_names(model, untied_weights(model)) if original_names else untied_weights(model)
         weights, original_names = unread | {name: weight.contiguous() for name, weight in own.items()}, False

@@ -7,6 +7,7 @@ from itertools import batched
 from statistics import fmean
 from typing import Any
 
+from llmrl.distributed.groups import gather_groups
 from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import Scene, World
 from llmrl.rewards.scoring import Grades, Scorer
@@ -52,7 +53,7 @@ class Collector:
         with ExitStack() as stack:
             with stopwatch.timing("sync"):
                 sampler = stack.enter_context(self.sampling())
-            episodes, grades = zip(*self.ranks.gather(work))
+            episodes, grades = zip(*gather_groups(self.ranks, work))
         self.scorer.require_few_failures(grades)
         scores = self.ranks.merge([list(batched(share.scores, size)) for share in grades])
         groups = [Group(task, tuple(own), given) for task, own, given in zip(tasks, self.ranks.merge(episodes), scores)]

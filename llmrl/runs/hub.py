@@ -33,7 +33,10 @@ class Repository:
         """Returns the commit's address."""
         try:
             api = HfApi(token=self._token)
-            return api.upload_folder(repo_id=self.name, folder_path=folder, commit_message=message).commit_url
+            # transformers would open an earlier upload's single file, and pass over the index of several.
+            stale = "model.safetensors" if (folder / "model.safetensors.index.json").exists() else None
+            files = {"folder_path": folder, "delete_patterns": stale}
+            return api.upload_folder(repo_id=self.name, commit_message=message, **files).commit_url
         except _FAILURES as error:
             raise RunError(
                 f"Cannot upload to {self.name}: {error}. The model is safe, and `hf upload {self.name} {folder}` "

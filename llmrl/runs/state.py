@@ -8,7 +8,7 @@ from typing import Any
 from llmrl.errors import UsageError
 from llmrl.runs.files import MANIFEST, find_damage, read_manifest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE, OPTIMIZER_FILE = "llmrl_state.json", "optimizer.safetensors"
 
 # By argument of the trainer, a digest of each thing about it. None where that cannot be known.
@@ -72,6 +72,6 @@ def checkpoint_damage(folder: Path) -> str | None:
         return f"{STATE_FILE} cannot be read ({type(error).__name__})"
     if state.format_version > 1 and read_manifest(folder) is None:
         return f"{MANIFEST} cannot be read"
-    if not (folder / OPTIMIZER_FILE).exists() or not any(folder.glob("*model*.safetensors")):
+    if not any(folder.glob("optimizer*.safetensors")) or not any(folder.glob("*model*.safetensors")):
         return "a safetensors file is missing"
     return find_damage(folder)

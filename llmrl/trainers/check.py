@@ -39,7 +39,8 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     if trainer.loop.algorithm.setup.has_rewards:
         yield from _signal(trainer, experience)
     yield from _endings(experience)
-    yield from _cheats(trainer, experience)
+    if trainer.ranks.is_main:  # The others lack the replies' text.
+        yield from _cheats(trainer, experience)
     yield from _agreement(trainer, [episode for episode in experience.groups[0].episodes if episode.num_actions][:4])
 
     _, metrics = trainer.loop.learn(position, experience)

@@ -16,6 +16,7 @@ from workloads import varied_reward
 
 import llmrl
 from llmrl.distributed.ranks import Ranks
+from llmrl.models.deferred import Deferred
 
 RANK = 16
 RUNS = {
@@ -52,8 +53,7 @@ def expected_bytes(counts, lora, ppo, shards):
     whole, trunk, adapter = counts
     trained = adapter * (1 + ppo) if lora else whole + ppo * trunk
     reference = ppo * (adapter if lora else whole)
-    bases = lora * (whole + ppo * (whole + trunk) if shards else whole)
-    frozen = 2 * (reference + bases)
+    frozen = 2 * (reference + lora * whole)
     if not shards:
         return 18 * trained + frozen, 14 * trained + frozen
     return (16 * trained + frozen) / shards, (12 * trained + frozen) / shards + 2 * (whole + lora * adapter)
@@ -62,7 +62,7 @@ def expected_bytes(counts, lora, ppo, shards):
 def held_bytes():
     """Of all live tensors, each storage once. The CPU engine's reordered weights, which no GPU holds, are left out."""
     gc.collect()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and type(each) is not Deferred]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     local = [each._local_tensor if isinstance(each, DTensor) else each for each in tensors]
     storages = [each.untyped_storage() for each in local if not (each.is_mkldnn or each.is_meta)]
