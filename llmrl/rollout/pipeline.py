@@ -19,6 +19,7 @@ from typing import Any
 
 from llmrl.calls import Pending
 from llmrl.copies import own_copy
+from llmrl.distributed.groups import gather_groups
 from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import GlobalsSeeded, Scene, World
 from llmrl.errors import UsageError
@@ -115,7 +116,7 @@ class Pipeline:
         with ExitStack() as stack:
             with stopwatch.timing("sync"):
                 sampler = stack.enter_context(self._sampling())
-            episodes, grades = zip(*ranks.gather(work))
+            episodes, grades = zip(*gather_groups(ranks, work))
         self._scorer.require_few_failures(grades)
         scores = ranks.merge([list(batched(share.scores, self._settings.num_generations)) for share in grades])
         groups = [Group(task, tuple(own), given) for task, own, given in zip(tasks, ranks.merge(episodes), scores)]
