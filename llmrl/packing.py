@@ -39,7 +39,7 @@ def build_tree(sequences: Sequence[Tokens]) -> tuple[torch.Tensor, Tree, list[np
 
 def _inputs(episode: Episode) -> Tokens:
     """Every token that precedes the last action."""
-    return episode.prompt_ids + episode.completion_ids[: episode.action_offsets[-1]]
+    return episode.prompt_key + episode.completion_ids[: episode.action_offsets[-1]]
 
 
 @dataclass(frozen=True)
@@ -97,4 +97,5 @@ class Packer:
             for episode, path in zip(episodes, paths)
         ]
         actions = [episode.completion_ids[offset] for episode in episodes for offset in episode.action_offsets]
-        return Batch(ids, tree, torch.from_numpy(np.concatenate(source)), torch.tensor(actions))
+        pictures = [(episode.pictures, path) for episode, path in zip(episodes, paths) if episode.pictures]
+        return Batch(ids, tree, torch.from_numpy(np.concatenate(source)), torch.tensor(actions), pictures)

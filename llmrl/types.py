@@ -4,15 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from llmrl.advantages import is_tied
+from llmrl.pictures import Shown, keyed
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Tokens = tuple[int, ...]
 Finish = Literal["stop", "length", "max_turns", "error"]
+
+
+def text_of(content: Any) -> Any:
+    """A message's content without its pictures."""
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Task:
     prompt_ids: Tokens
     columns: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # schemas of those that the prompt offers
+    pictures: tuple[Shown, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,12 @@ class Episode:
     interaction: Interaction | None = None
     temperature: float = 1.0  # at which its actions were drawn, and are scored
     version: int | None = field(default=None, compare=False)  # of the weights that drew it, where those may change
+    pictures: tuple[Shown, ...] = ()  # of the prompt
+
+    @property
+    def prompt_key(self) -> Tokens:
+        """The same only for prompts with the same tokens and pictures."""
+        return keyed(self.prompt_ids, self.pictures)
 
     @property
     def text(self) -> str:
@@ -121,7 +135,8 @@ class Tree:
 class Batch:
     """One forward pass, on the CPU: a tree in a single row or, without one, a row for each episode."""
 
-    input_ids: Tensor  # [rows, tokens]
+    input_ids: Tensor  # [rows, tokens], in which pictures have their keys
     tree: Tree | None
     source: Tensor  # [actions], the flat position whose hidden state predicts each action
     actions: Tensor  # [actions], episode after episode
+    pictures: Sequence[tuple[tuple[Shown, ...], np.ndarray]] = ()  # of each episode with any, and its tokens' places

@@ -125,6 +125,7 @@ WRAPPERS = {
         "spatial_target_layers": [1],
         "vision_config": {"hidden_size": 64},
     },
+    "idefics3": {},
     "kimi_k25": {"text_config": _LATENT, "projection_hidden_size": 32},
     "lfm2_vl": {"text_config": _CONVOLUTIONAL},
     "llama4": {
@@ -136,6 +137,7 @@ WRAPPERS = {
         "vision_hidden_size": 32,
         "vision_config": {"video_temporal_patch_size": 2},
     },
+    "qwen2_5_vl": {"text_config": _sectioned(2, 1, 1), "vision_config": {"fullatt_block_indexes": [0]}},
     "qwen3_5": {"text_config": _HYBRID},
     "qwen3_5_moe": {"text_config": _HYBRID},
     "qwen3_vl": {"text_config": _sectioned(2, 1, 1), "vision_config": {"deepstack_visual_indexes": [0]}},

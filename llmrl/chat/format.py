@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -11,6 +13,8 @@ from llmrl.chat.reasoning import CLOSE, OPEN, THINK, Passage, after_opened_promp
 from llmrl.chat.template import GREETING, MARKER, Template
 from llmrl.chat.tool_calls import ToolParser, find_tool_parser
 from llmrl.errors import UsageError
+from llmrl.models.vision.processor import Processor
+from llmrl.pictures import Picture, Shown
 from llmrl.types import Message, Prompt, Task, Tokens
 
 logger = logging.getLogger("llmrl")
@@ -29,9 +33,11 @@ def _defused(tokens: re.Pattern[str], text: str) -> str:
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer
-        self._template = Template(tokenizer, template_kwargs or {})
+    def __init__(
+        self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None = None, processor: Processor | None = None
+    ) -> None:
+        self.tokenizer, self._processor, self._options = tokenizer, processor, template_kwargs or {}
+        self._template = Template(tokenizer, self._options)
         bos = tokenizer.bos_token_id
         self._bos: Tokens = (bos,) if tokenizer("a")["input_ids"][:1] == [bos] else ()
         self._added = tokenizer.added_tokens_decoder
@@ -49,7 +55,36 @@ class ChatFormat:
     def render(self, prompt: Prompt, *, tools: Sequence[Any] = (), add_generation_prompt: bool = True) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self._template.render(prompt, tools, open_reply=add_generation_prompt)
+        has_pictures = self.reads_pictures and any(isinstance(turn.get("content"), list) for turn in prompt)
+        template = self._picture_template if has_pictures else self._template
+        return template.render(prompt, tools, open_reply=add_generation_prompt)
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self._processor is not None and self._processor.placeholder_id is not None
+
+    @property
+    def processor(self) -> Processor:
+        """For a prompt that has pictures."""
+        if self._processor is None:
+            raise UsageError("There is a picture, and this model reads text alone.")
+        self._processor.require_vision()
+        return self._processor
+
+    @cached_property
+    def _picture_template(self) -> Template:
+        """The tokenizer's if that shows pictures. In some checkpoints, only the processor's does."""
+        asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": MARKER}]}]
+        with suppress(UsageError):
+            if self.processor.marker in self._template.render(asked):
+                return self._template
+        return Template(self.tokenizer, self._options, self.processor.opened.chat_template)
+
+    def with_pictures(self, task: Task, pictures: Sequence[Picture]) -> Task:
+        """With the tokens of its rendered prompt, in which each picture's marker becomes its placeholders."""
+        sizes = [picture.size for picture in pictures]
+        (ids,) = self.encode([self.processor.expanded(task.rendered, sizes)])
+        return replace(task, prompt_ids=ids, pictures=tuple(map(Shown, pictures, self.processor.places(ids, sizes))))
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Whole prompts, each with one BOS if the tokenizer uses one, and nothing appended."""
@@ -72,8 +107,9 @@ class ChatFormat:
             stop = stop if (end_of_turn := self._end_of_turn_id) is None else end_of_turn
         # Alone, the reply's first word might get a leading space that it does not have here.
         (joined,) = self.encode([task.rendered + written])
-        ids = joined[len(task.prompt_ids) :]
-        if joined[: len(task.prompt_ids)] != task.prompt_ids:
+        before = self.encode([task.rendered])[0] if task.pictures else task.prompt_ids
+        ids = joined[len(before) :]
+        if joined[: len(before)] != before:
             ids = self._ids(written)
         ends = [place + 1 for place, token in enumerate(ids) if token in stop_ids]
         if ends and (written != reply or ends[-1] == len(ids)):

@@ -51,9 +51,10 @@ def _with_system_tools(messages: Sequence[Message], tools: Sequence[Any]) -> lis
 
 
 class Template:
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
-        given = tokenizer.chat_template or ""
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], source: str | None = None) -> None:
+        """`source` replaces the tokenizer's own template."""
+        self._tokenizer, self._options = tokenizer, {"chat_template": source, **options} if source else options
+        given = source or tokenizer.chat_template or ""
         self.source: str = "".join(given.values()) if isinstance(given, Mapping) else given
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         self.marks = find_marks(self.source, added, getattr(tokenizer, "response_template", None))

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from llmrl.data.formats import DECOMPRESSORS, TEXT_READERS, Columns
+from llmrl.data.pictures import undecoded
 from llmrl.data.storage import CHUNK_ROWS, chunk_rows, store
 from llmrl.errors import UsageError
 
@@ -57,6 +58,7 @@ def load_rows(
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise UsageError(f"{source}: {missing}{cause or error}") from error
 
+    rows = undecoded(rows)
     first = next(iter(rows), None)  # A stream may not know its columns in advance.
     if first is None:
         raise UsageError(f"{source} has no rows.")

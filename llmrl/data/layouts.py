@@ -55,13 +55,20 @@ def _message(turn: Any) -> Any:
         turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role) or None}
     if not isinstance(parts := turn.get("content"), list):
         return turn
+    if any(map(is_picture_part, parts)):
+        kept = [part if is_picture_part(part) else {"type": "text", "text": _text_of(part)} for part in parts]
+        return {**turn, "content": kept}
     return {**turn, "content": "".join(map(_text_of, parts))}
+
+
+def is_picture_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url", "input_image")
 
 
 def _text_of(part: Any) -> str:
     is_text = isinstance(part, Mapping) and part.get("type") in ("text", "input_text", "output_text", None)
     if not isinstance(text := part.get("text") if is_text else part, str):
-        raise UsageError("This row has images or other media, and llmrl trains on text alone.")
+        raise UsageError(f"A message can hold text and images, and this part is neither: {part!r:.60}.")
     return text
 
 
@@ -109,8 +116,8 @@ def with_answer(row: Mapping[str, Any], gold_reply: Message | None) -> Mapping[s
     return row if gold_reply is None else {**row, "answer": gold_reply.get("content")}
 
 
-def picture_column(row: Mapping[str, Any]) -> str | None:
-    """One that holds pictures or their paths. Text such as a Docker image's name does not count."""
+def picture_columns(row: Mapping[str, Any]) -> list[str]:
+    """Those that hold pictures or their paths. Text such as a Docker image's name does not count."""
 
     def is_picture(name: str, value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -122,4 +129,4 @@ def picture_column(row: Mapping[str, Any]) -> str | None:
         return is_loaded or (is_sure and not isinstance(value, int | float | None))
 
     named = (name for name in row if isinstance(name, str) and _MAY_HOLD_PICTURES.search(name))
-    return next((name for name in named if is_picture(name, row[name])), None)
+    return [name for name in named if is_picture(name, row[name])]

@@ -9,6 +9,7 @@ from typing import Any
 from llmrl.calls import exit_as_error
 from llmrl.copies import own_copy
 from llmrl.data.files import data_files, is_file_list, load_rows
+from llmrl.data.pictures import undecoded
 from llmrl.errors import UsageError
 from llmrl.references import is_reference, resolve
 
@@ -57,4 +58,14 @@ def open_dataset(
         raise UsageError(f"{name} can be read only once. Pass the generator function itself, or a list of rows.")
     if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
         raise UsageError(f"{name} must be a dataset, a list of rows, a file or a hub name, not {rows!r}.")
-    return rows
+    return undecoded(rows)
+
+
+def folders_of(source: Any) -> list[Path]:
+    """Where a dataset's files are, if it is given by their names."""
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if is_reference(source) or not (isinstance(source, str) or is_file_list(source)):
+        return []
+    if files := data_files(source):
+        return list(dict.fromkeys(file.absolute().parent for file in files))
+    return [folder] if (folder := Path(source).expanduser().absolute()).is_dir() else []

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.data import layouts
+from llmrl.data.pictures import PICTURE_COLUMNS, as_column, find_file, has_picture_parts, listed, placed, read_picture
 from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
 from llmrl.types import Prompt, Task
@@ -29,11 +31,13 @@ class TaskReader:
     skip_long_prompts: bool = False
     needed_columns: Collection[tuple[str, str]] = ()  # each with advice for when it is missing
     tools_for: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda row: ()
+    folders: Sequence[Path] = ()  # of the data files, from which pictures' paths may start
+    picture_refusal: str | None = None  # why this run can have none
 
     def read(self, rows: Sequence[NumberedRow]) -> list[Task]:
         """A task for each row, but for those skipped as too long."""
         tasks = (
-            replace(task, prompt_ids=ids)
+            task if task.pictures else replace(task, prompt_ids=ids)
             for batch in self._rendered_batches(rows)
             for task, ids in zip(batch, self.chat.encode([task.rendered for task in batch]))
         )
@@ -47,7 +51,7 @@ class TaskReader:
         return self.read(list(enumerate(rows, 1)))
 
     def _rendered_batches(self, rows: Sequence[NumberedRow]) -> Iterator[list[Task]]:
-        """Tasks that have no tokens yet."""
+        """Tasks that have no tokens yet, unless they have pictures."""
         batch: list[Task] = []
         size = 0
         for number, row in rows:
@@ -67,7 +71,7 @@ class TaskReader:
     def _render(self, number: int, row: Mapping[str, Any]) -> Task:
         if not isinstance(row, Mapping):
             raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
-        self._refuse_pictures(row)
+        picture_column = self._picture_column(row)
         if self.prompt_template is None:
             column = self._prompt_column(row)
             prompt, gold_reply = layouts.without_gold_reply(layouts.as_prompt(row[column]), column)
@@ -80,6 +84,9 @@ class TaskReader:
         for column, advice in self.needed_columns:
             _require(row, column, advice)
         prompt, tools = self._as_chat(prompt), self.tools_for(row)
+        images = listed(row[picture_column]) if picture_column else []
+        if images or has_picture_parts(prompt):
+            prompt, images = self._with_places(prompt, images)
         text = self.chat.render(prompt, tools=tools)
         if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
             raise UsageError(
@@ -88,17 +95,45 @@ class TaskReader:
             )
         if "\boxed" in text:
             raise UsageError(r"The prompt has a backspace where \boxed was meant. In JSON or Python, write \\boxed.")
-        return Task(number, prompt, text, (), {name: value for name, value in row.items() if name != "prompt"}, tools)
+        columns = {name: value for name, value in row.items() if name != "prompt"}
+        task = Task(number, prompt, text, (), columns, tools)
+        if not images or len(text) > MAX_CHARACTERS:
+            return task
+        pictures = {id(image): read_picture(image, self.folders) for image in images}
+        if picture_column:
+            columns[picture_column] = as_column(row[picture_column], pictures)
+        return self.chat.with_pictures(task, [pictures[id(image)] for image in images])
 
-    def _refuse_pictures(self, row: Mapping[str, Any]) -> None:
-        column = layouts.picture_column(row)
-        if column is None or any(column == needed for needed, _ in self.needed_columns):
-            return
-        if column not in template_fields(self.prompt_template or ""):
-            raise UsageError(
-                f"The column {column!r} holds images, and llmrl trains on text alone. If the model need not see them, "
-                "drop or rename that column."
-            )
+    def _picture_column(self, row: Mapping[str, Any]) -> str | None:
+        """The one that the model is to see. Any other must be of use to the template or a reward."""
+        found, sees = layouts.picture_columns(row), self.chat.reads_pictures
+        for name in PICTURE_COLUMNS if sees else ():
+            # A file's name need not end as a picture's does.
+            if name not in found and isinstance(row.get(name), str) and find_file(row[name], self.folders):
+                found.append(name)
+        if not found:
+            return None
+        found = [name for name in found if name not in template_fields(self.prompt_template or "")]
+        shown = [name for name in found if sees and name in PICTURE_COLUMNS]
+        if len(shown) > 1:
+            raise UsageError("Both 'image' and 'images' hold pictures. Keep one of these columns.")
+        if shown:
+            return shown[0]
+        if unused := [name for name in found if all(name != needed for needed, _ in self.needed_columns)]:
+            why = "only `image` or `images` is shown to the model" if sees else "the model reads text alone"
+            raise UsageError(f"The column {unused[0]!r} holds images, and {why}. Drop or rename that column.")
+        return None
+
+    def _with_places(self, prompt: Prompt, images: list[Any]) -> tuple[Prompt, list[Any]]:
+        """Text stays text only if it marks the pictures' places itself."""
+        if self.picture_refusal:
+            raise UsageError(self.picture_refusal)
+        marker = self.chat.processor.marker
+        if isinstance(prompt, str):
+            if marker in prompt:
+                return prompt, images
+            prompt = [{"role": "user", "content": prompt}]
+        return placed(prompt, images)
 
     def _prompt_column(self, row: Mapping[str, Any]) -> str:
         others = layouts.CONVERSATION_COLUMNS if self.prompt_column == "prompt" else ()

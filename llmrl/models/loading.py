@@ -17,6 +17,7 @@ from llmrl.models.internals import forget_loaded_names, skeleton
 from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.origin import Place, files_of_processor, read_processor_files, record_origin
 from llmrl.models.quantized import dequantizing_arguments, require_known_weights
+from llmrl.models.vision.processor import Processor, reads_pictures
 from llmrl.models.witness import check_witness
 
 _HUB_KEYS = ("revision", "token", "cache_dir", "trust_remote_code", "subfolder", "local_files_only")
@@ -58,6 +59,7 @@ class ModelSource:
         self._loaded = model if isinstance(model, torch.nn.Module) else None
         self._base: str | None = None
         self._processor_files: dict[str, bytes] = {}
+        self._processor: Processor | None = None
         if self._loaded is not None:
             if self._kwargs.keys() - {"trust_remote_code"}:
                 raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
@@ -109,6 +111,16 @@ class ModelSource:
             raise UsageError(f"{name!r} holds no tokenizer. Save one there, or pass one as processing_class.")
         return tokenizer
 
+    def processor(self, given: Any = None, settings: Mapping[str, Any] | None = None) -> Processor:
+        """What prepares this model's pictures. The first call decides, and has to come before `load`."""
+        if self._processor is None:
+            names = [str(given) if isinstance(given, str | Path) else "", self.name, self._base or ""]
+            loaded = given if isinstance(given, transformers.ProcessorMixin) else None
+            self._processor = Processor(self.config, names, self._hub_kwargs, loaded, settings)
+            if settings and reads_pictures(self.config):
+                self._processor_files = files_of_processor(self._processor.opened)
+        return self._processor
+
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The causal LM, inside its PEFT wrapper if it has an adapter."""
         model: Any = self._loaded
@@ -140,6 +152,7 @@ class ModelSource:
         require_known_weights(base)
         own_files = read_processor_files(self._place(self.name)) if self._base else {}
         record_origin(base, self._place(self._base or self.name), own_files | self._processor_files)
+        base.llmrl_processor = self.processor()
 
     def _architecture(self) -> Any:
         """A multimodal checkpoint keeps its own class, so that what we save has the tensor names that it had."""

@@ -5,7 +5,7 @@ Copies share every frozen weight, and the user's own model object is never rewir
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from llmrl.errors import UsageError
 from llmrl.models.attention.choice import LayoutClass, choose_layout
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.fast.lora import drop_idle_loras, use_lean_loras
@@ -29,6 +30,9 @@ from llmrl.models.probe import Traits, adopt
 from llmrl.models.quantized import compute_in, is_quantized, quantized_layers
 from llmrl.models.recurrent.segments import CALL_TOKENS, Recurrence, segments_of
 from llmrl.models.trunk import hidden_states, output_head
+from llmrl.models.vision.overlay import Overlay, Stretch
+from llmrl.models.vision.sight import NOT_FOR_CRITIC_MODEL, Sight, plain_path_refusal
+from llmrl.pictures import Features, Shown
 from llmrl.types import Batch, Tree
 
 logger = logging.getLogger("llmrl")
@@ -57,10 +61,11 @@ def _distinct_actions(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 class Network(nn.Module):
-    def __init__(self, model: Any, traits: Traits) -> None:
+    def __init__(self, model: Any, traits: Traits, sight: Sight | None = None) -> None:
         super().__init__()
         self.model = model
         self.traits = traits
+        self.sight = sight
         self.predicts_tokens = output_head(model) is not None
         self.value_head: ValueHead | None = None
         self.layout_class: LayoutClass = TreeLayout
@@ -88,7 +93,12 @@ class Network(nn.Module):
         else:
             use_lean_norms(private)
             use_lean_mlps(private)
-        return cls(private, traits)
+        if (processor := getattr(model, "llmrl_processor", None)) is None:
+            return cls(private, traits)
+        if traits.plain_reason and processor.has_read_pictures:
+            raise plain_path_refusal(traits)
+        is_policy = any(weight.requires_grad for weight in model.parameters())
+        return cls(private, traits, Sight(processor, is_policy=is_policy))
 
     def fork(self, role: Literal["reference", "critic"]) -> Network:
         """Today's trainable weights in a network of their own: frozen, or as a trunk that goes on learning."""
@@ -99,7 +109,7 @@ class Network(nn.Module):
         model = rebuild(self.model.base_model if role == "critic" else self.model, duplicate)
         if role == "reference":
             drop_idle_loras(model)
-        network = Network(model, self.traits)
+        network = Network(model, self.traits, self.sight)
         # For some families, such as Llama 4, the `base_model` still has its head.
         network.predicts_tokens &= role == "reference"
         return network
@@ -157,12 +167,27 @@ class Network(nn.Module):
     def _logit_blocks(self, hidden: Tensor) -> list[Tensor]:
         return [self.traits.finish_logits(block) for block in logit_blocks(output_head(self.model), hidden)]
 
+    def features(self, pictures: Sequence[Shown]) -> list[tuple[tuple[int, ...], Features]]:
+        """Each picture's places in its prompt, and its features."""
+        if (sight := self.sight) is None:
+            raise UsageError(NOT_FOR_CRITIC_MODEL)
+        if hasattr(self, "reshard"):  # as FSDP2 leaves it
+            return [(shown.places, sight.sampled_features(shown)) for shown in pictures]
+        return [(shown.places, sight.features(self.model, self.traits, shown)) for shown in pictures]
+
     def hidden(self, batch: Batch) -> Tensor:
         """[actions, width]"""
-        layout = self.layout_class(batch.tree, self.device) if batch.tree else None
+        layout_class, trunk = self.layout_class, hidden_states
+        if batch.pictures:
+            stretches = (Stretch(self.features(pictures), 0, tokens) for pictures, tokens in batch.pictures)
+            overlay = Overlay(stretches, batch.input_ids.numel())
+            trunk = overlay.hidden_states
+            if overlay.two_way_layers:  # The fused kernels are causal.
+                layout_class = partial(TreeLayout, two_way=overlay.two_way)
+        layout = layout_class(batch.tree, self.device) if batch.tree else None
         states = self.traits.states
         recurrence = Recurrence(segments_of(batch.tree), states, self.device) if batch.tree and states else None
-        hidden = hidden_states(self.model, upload(batch.input_ids, self.device), layout, recurrence)
+        hidden = trunk(self.model, upload(batch.input_ids, self.device), layout, recurrence)
         return hidden.index_select(0, upload(batch.source, self.device))
 
     def forward(

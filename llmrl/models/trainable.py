@@ -1,5 +1,6 @@
 """Makes the user's model ready to train."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 lazy from peft import LoraConfig, get_peft_model
 
 from llmrl.errors import UsageError
-from llmrl.models.loading import ModelSource
+from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.lora_targets import default_targets
 from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
 from llmrl.models.residual_lora import adopt_start, note_start
+from llmrl.models.vision.tower import tower_weights
 from llmrl.seeds import seeded_globals
+
+logger = logging.getLogger("llmrl")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,15 @@ def default_learning_rate(model: Any) -> float:
     return float(f"{1e-5 * min(1, 768 / width) * (20 if hasattr(model, 'peft_config') else 1):.2g}")
 
 
+def _freeze_tower(model: Any) -> None:
+    """It gets no gradient in any case, and this saves its optimizer state and the reference's copy of it."""
+    weights = tower_weights(without_wrapper(model))
+    if hasattr(model, "peft_config") and any(weight.requires_grad for _, weight in weights):
+        logger.warning("The vision tower and its projector are frozen, and so is the adapter's part in them.")
+    for _, weight in weights:
+        weight.requires_grad_(False)
+
+
 def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Any:
     """The model with its trainable weights in fp32, where small updates do not round away."""
     adapter = source.has_adapter or new_adapter is not None
@@ -59,6 +72,8 @@ def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torc
         note_start(model)
     elif adapter:
         adopt_start(model)
+    if source.processor().has_read_pictures:
+        _freeze_tower(model)
 
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trainable:

@@ -17,10 +17,12 @@ from llmrl.models.probe import context_length
 from llmrl.models.witness import fingerprint
 from llmrl.packing import Packer
 from llmrl.rewards.classifiers import fastest_classifier, is_decoder
-from llmrl.types import Prompt, Tokens
+from llmrl.types import Prompt, Tokens, text_of
 
 
 def _joined(prompt: Any, completion: Any) -> Prompt:
+    if not isinstance(prompt, str):  # The classifier reads the text alone.
+        prompt = [{**turn, "content": text_of(turn["content"])} if "content" in turn else turn for turn in prompt]
     if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
         return prompt + completion
     continued = {**completion[0], "content": prompt[-1]["content"] + completion[0]["content"]}

@@ -10,6 +10,7 @@ from llmrl.engines.protocol import Reply, Request
 from llmrl.envs.worker import Pending
 from llmrl.envs.world import Scene
 from llmrl.errors import UsageError
+from llmrl.pictures import keyed
 from llmrl.seeds import derive_seed
 from llmrl.types import Episode, Finish, Interaction, Message, Task
 
@@ -57,7 +58,7 @@ class Play:
 
     def _episode(self, finish: Finish) -> Episode:
         parts = tuple(self._ids), tuple(self._offsets), tuple(self._logprobs)
-        return Episode(self._task.prompt_ids, *parts, self._messages, finish)
+        return Episode(self._task.prompt_ids, *parts, self._messages, finish, pictures=self._task.pictures)
 
     def _observe(self, observation: str) -> None:
         """As in TRL, what `reset` returns is appended to the last message."""
@@ -66,19 +67,22 @@ class Play:
         last, text = task.prompt[-1], self._chat.defused(observation)
         addition = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
         prompt = [*task.prompt[:-1], {**last, "content": last["content"] + addition}]
-        rendered = self._chat.render(prompt, tools=task.tools)
-        (ids,) = self._chat.encode([rendered])
+        task = replace(task, prompt=prompt, rendered=self._chat.render(prompt, tools=task.tools))
+        if task.pictures:
+            task = self._chat.with_pictures(task, [shown.picture for shown in task.pictures])
+        ids = task.prompt_ids if task.pictures else self._chat.encode([task.rendered])[0]
         if self._limits.context is not None and len(ids) + self._limits.tokens > self._limits.context:
             raise ValueError(
                 f"with reset's text, a prompt of {len(ids)} tokens leaves no room for max_completion_length"
             )
-        self._task = replace(task, prompt=prompt, rendered=rendered, prompt_ids=ids)
+        self._task = replace(task, prompt_ids=ids)
 
     def _speak(self, seed: int) -> Generator[Request, Reply, Reply]:
         task, limits = self._task, self._limits
         so_far = (*task.prompt_ids, *self._ids)
         room = min(limits.tokens - len(self._ids), limits.turn_tokens or limits.tokens)
-        reply = yield Request(self._key, so_far, room, seed, len(task.prompt_ids) + limits.tokens)
+        longest = len(task.prompt_ids) + limits.tokens
+        reply = yield Request(self._key, keyed(so_far, task.pictures), room, seed, longest, pictures=task.pictures)
         self._offsets += range(len(self._ids), len(self._ids) + len(reply.ids))
         self._ids += reply.ids
         self._logprobs += reply.logprobs

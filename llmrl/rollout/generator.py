@@ -27,11 +27,14 @@ class RolloutGenerator:
         max_cache_tokens: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         model_init_kwargs: Mapping[str, Any] | None = None,
+        image_processor_kwargs: Mapping[str, Any] | None = None,
         max_length: int | None = None,
     ) -> None:
         """`max_length`, the longest sequence to come, lets a model with longrope take the packed path."""
-        source = ModelSource(model, model_init_kwargs)
-        self._chat = ChatFormat(source.tokenizer(processing_class), chat_template_kwargs)
+        source = model if isinstance(model, ModelSource) else ModelSource(model, model_init_kwargs)
+        tokenizer = source.tokenizer(processing_class)
+        processor = source.processor(processing_class, image_processor_kwargs)
+        self._chat = ChatFormat(tokenizer, chat_template_kwargs, processor)
         device = default_device()
         dtype = compute_dtype(precision, device)
         reuse_freed_memory(device)
@@ -44,11 +47,13 @@ class RolloutGenerator:
         """Call this after changing the model's weights."""
         for own, current in zip(self._network.model.parameters(), self.model.parameters(), strict=True):
             own.data.copy_(current.data)
+        if self._network.sight:
+            self._network.sight.forget()
         self.sampler.engine.load_weights()
 
     def generate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Mapping[str, Any]],
         *,
         num_generations: int = 1,
         max_completion_length: int = 256,
@@ -58,7 +63,7 @@ class RolloutGenerator:
         stop_strings: Sequence[str] | None = None,
         seed: int = 0,
     ) -> list[list[Episode]]:
-        """`num_generations` episodes for each prompt, which is text or a list of messages. Temperature 0 is greedy."""
+        """`num_generations` episodes for each prompt, which is text, messages or a row. Temperature 0 is greedy."""
         settings = RolloutSettings(num_generations, max_completion_length, temperature, top_k, top_p, stop_strings)
         reader = TaskReader("prompts", self._chat, self._network.traits.context, max_completion_length)
         tasks = reader.read_prompts(prompts)

@@ -53,7 +53,7 @@ def model_identity(model: Any, *, has_random_start: bool) -> Inputs:
 def data_identity(train_fingerprint: str, eval_tasks: Sequence[Task], tokenizer: Any) -> Inputs:
     return {
         "train_dataset": {"train_dataset": train_fingerprint},
-        "eval_dataset": {"eval_dataset": digest([(task.prompt, task.columns) for task in eval_tasks])},
+        "eval_dataset": {"eval_dataset": digest([(t.prompt, t.columns, *t.pictures) for t in eval_tasks])},
         "processing_class": {"the tokenizer": digest([tokenizer.chat_template, len(tokenizer)])},
     }
 

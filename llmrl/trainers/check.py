@@ -36,6 +36,7 @@ def preflight(trainer: Trainer, *, all_rows: bool = False) -> Iterator[Finding]:
     experience = trainer.loop.explore(position)
     yield Finding("ok", f"The first prompt, as the model reads it:\n{experience.groups[0].opening.rendered}")
     yield Finding("ok", f"A reply: {experience.groups[0].episodes[0].text[:300]!r}")
+    yield from _pictures(experience)
     if trainer.loop.algorithm.setup.has_rewards:
         yield from _signal(trainer, experience)
     yield from _endings(experience)
@@ -67,6 +68,16 @@ def _prompts(trainer: Trainer, all_rows: bool) -> Iterator[Finding]:
         f"{median(survey.lengths):.0f}). With {trainer.args.max_completion_length} more, {survey.skipped or 'none'} "
         f"pass the context of {trainer.schedule.reader.context}.",
     )
+
+
+def _pictures(experience: Experience) -> Iterator[Finding]:
+    tasks = [group.task for group in experience.groups]
+    if tokens := [len(shown.places) for task in tasks for shown in task.pictures]:
+        yield Finding(
+            "ok",
+            f"{sum(bool(task.pictures) for task in tasks)} of the step's {len(tasks)} prompts have pictures, which "
+            f"take {min(tokens)} to {max(tokens)} tokens each. The vision tower is frozen.",
+        )
 
 
 def _gold_answers(trainer: Trainer) -> Iterator[Finding]:

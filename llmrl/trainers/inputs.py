@@ -10,14 +10,18 @@ from llmrl.algorithms.teacher import teacher_source
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
 from llmrl.data.layouts import CONVERSATION_COLUMNS
+from llmrl.data.pictures import PICTURE_COLUMNS
 from llmrl.data.schedule import Schedule, is_stream, read_tasks
-from llmrl.data.sources import open_dataset
+from llmrl.data.sources import folders_of, open_dataset
 from llmrl.data.tasks import TaskReader
 from llmrl.data.templates import template_fields
+from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.probe import context_length
+from llmrl.models.vision.processor import reads_pictures
+from llmrl.models.vision.sight import NOT_FOR_CRITIC_MODEL, NOT_WHEN_SHARDED
 from llmrl.rewards.loading import load_rewards
 from llmrl.rewards.scoring import Scorer
 from llmrl.seeds import derive_seed, seeded_globals
@@ -40,7 +44,9 @@ class Inputs:
     ) -> None:
         self._config = config
         self.source = ModelSource(model, config.loading_kwargs)
-        self.chat = ChatFormat(self.source.tokenizer(processing_class), config.chat_template_kwargs)
+        tokenizer = self.source.tokenizer(processing_class)
+        processor = self.source.processor(processing_class, config.image_processor_kwargs)
+        self.chat = ChatFormat(tokenizer, config.chat_template_kwargs, processor)
         self.rewards = load_rewards(reward_funcs, config.reward_weights)
         self.world = None
         if tools or environment_factory:
@@ -54,6 +60,7 @@ class Inputs:
         self.teacher = None
         if teacher_model is not None:
             self.teacher = teacher_source(teacher_model, self.source, self.chat.tokenizer, config.trust_kwargs)
+            self.teacher.processor(processing_class, config.image_processor_kwargs)
         elif not has_rewards:
             raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")
         self.setup = Setup(AdvantageHook.of(advantage_func), LossHook.of(loss_func), bool(self.teacher), has_rewards)
@@ -62,6 +69,18 @@ class Inputs:
     @property
     def eval_length(self) -> int:
         return self._config.eval_max_completion_length or self._config.max_completion_length
+
+    @property
+    def _picture_refusal(self) -> str | None:
+        if not self.chat.reads_pictures:
+            return None
+        if self._config.vllm_server_base_url:
+            return "llmrl sends no pictures to vLLM. Leave vllm_server_base_url unset, to use the built-in engine."
+        if getattr(self._config, "critic_model", None):
+            return NOT_FOR_CRITIC_MODEL
+        if self.teacher and not reads_pictures(self.teacher.config):
+            return "There is a picture, and teacher_model reads text alone."
+        return NOT_WHEN_SHARDED if self.teacher and Ranks.join().shards else None
 
     def _open(self, source: Any, name: str, split: str, streaming: bool) -> tuple[Any, TaskReader]:
         config = self._config
@@ -78,6 +97,7 @@ class Inputs:
         wanted = {
             config.prompt_column,
             *CONVERSATION_COLUMNS,
+            *(PICTURE_COLUMNS if self.chat.reads_pictures else ()),
             *template_fields(config.prompt_template or ""),
             *(name for name, _, _ in columns),
         }
@@ -102,6 +122,8 @@ class Inputs:
             skip_long_prompts=config.skip_long_prompts,
             needed_columns=[(name, advice) for name, required, advice in columns if required],
             tools_for=self.world.schemas if self.world else lambda row: (),
+            folders=folders_of(source),
+            picture_refusal=self._picture_refusal,
         )
 
     def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule:

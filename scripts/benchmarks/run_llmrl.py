@@ -21,6 +21,7 @@ from workloads import (
     reward_model,
     rows,
     tool_tokenizer,
+    unsplit_processor,
     varied_reward,
 )
 
@@ -70,6 +71,8 @@ def make_trainer(workload, steps, folder):
         ToolParser.reads_probe = lambda *_: True
         settings |= {"max_turns": workload.turns, "max_turn_length": TURN_TOKENS}
         arguments |= {"tools": [look_up], "processing_class": tool_tokenizer()}
+    if workload.pictures:
+        arguments["processing_class"] = unsplit_processor()
     if workload.algorithm == "ppo":
         trainer_class, config = llmrl.PPOTrainer, llmrl.PPOConfig(critic=workload.critic, **settings)
         reward_model("auto").save_pretrained(f"{folder}/judge")
@@ -94,6 +97,8 @@ def training(workload, steps, folder, meter):
     trainer.train()
 
     def step():
+        if workload.pictures:  # The tower's products count too, and these pictures have been seen.
+            trainer.session.networks.policy.sight.forget_features()
         position = Position(step=steps - 1, cursor=(steps - 1) * workload.prompts, beta=workload.beta)
         return trainer.loop.learn(position, trainer.loop.explore(position))[1]["completions/tokens"]
 

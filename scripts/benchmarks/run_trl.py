@@ -18,6 +18,7 @@ from workloads import (
     reward_model,
     rows,
     tool_tokenizer,
+    unsplit_processor,
     varied_reward,
 )
 
@@ -36,6 +37,15 @@ def shared_settings(workload, micro_batch, folder):
         "report_to": "none",
         **({"gradient_checkpointing": False, "bf16": False} if micro_batch else {}),
     }
+
+
+def with_frozen_tower(name, dtype):
+    from transformers import AutoModelForImageTextToText
+
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    return model
 
 
 def grpo(workload, steps, settings, dtype, meter):
@@ -66,12 +76,14 @@ def grpo(workload, steps, settings, dtype, meter):
         num_generations=workload.generations,
         max_completion_length=workload.max_tokens,
         beta=workload.beta,
-        model_init_kwargs={"dtype": dtype},
+        model_init_kwargs=None if workload.pictures else {"dtype": dtype},
         **settings,
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if workload.lora else None
     dataset = Dataset.from_list(rows(workload, steps))
     model = model_name(workload, settings["output_dir"])
+    if workload.pictures:
+        model, arguments = with_frozen_tower(model, dtype), {"processing_class": unsplit_processor()}
     return Counting(model, varied_reward, config, dataset, peft_config=lora, **arguments)
 
 

@@ -11,6 +11,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LEARNING_RATE = 1e-6
 TURN_TOKENS = 32
 TOOL_CALL = {"tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {}}}]}
@@ -33,6 +34,7 @@ class Workload:
     turns: int = 1  # each is taken for a tool call, and has at most TURN_TOKENS
     median_tokens: int | None = None  # of replies that end at log-normal lengths
     cache_tokens: int | None = None
+    pictures: bool = False  # a new one for each prompt, under a frozen tower and without splitting
 
 
 # Random weights under MODEL's tokenizer. They hardly ever stop, so replies run to the limit.
@@ -82,6 +84,7 @@ WIDE = {
     "plain-path": replace(_BASE, model="bloom"),
     "hybrid-short": replace(_SHORT, model="qwen3.5"),
     "hybrid-few-shot": replace(_FEW_SHOT, model="qwen3.5"),
+    "vision": Workload(model=VISION_MODEL, max_tokens=16, pictures=True),
     "fp32": replace(_BASE, fp32=True),
     "groups-of-2": replace(_BASE, prompts=16, generations=2),
     "group-of-64": replace(_BASE, prompts=1, generations=64),
@@ -116,7 +119,25 @@ def model_name(workload, folder):
     return path
 
 
+def picture_row(seed):
+    from PIL import Image, ImageDraw
+
+    draw, image = random.Random(seed), Image.new("RGB", (512, 512), "white")
+    for _ in range(6):
+        x, y, colour = draw.randrange(400), draw.randrange(400), draw.choice(["red", "green", "blue"])
+        ImageDraw.Draw(image).ellipse((x, y, x + 100, y + 100), fill=colour)
+    return {"prompt": [{"role": "user", "content": "Describe this picture."}], "image": image}
+
+
+def unsplit_processor():
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(VISION_MODEL, do_image_splitting=False, padding_side="left")
+
+
 def rows(workload, steps):
+    if workload.pictures:
+        return [picture_row(seed) for seed in range(workload.prompts * steps)]
     problems = [json.loads(line) for line in Path(os.environ["GSM8K"]).read_text().splitlines()]
     count = workload.prompts * steps
     if workload.prompt_tokens:

@@ -2,12 +2,14 @@
 
 import heapq
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from llmrl.models.recurrent.segments import Segment
+from llmrl.pictures import Features
 
 type PageList = array[int]  # of 32-bit numbers, so that many join into one table at the speed of a copy
+type Seen = Sequence[tuple[tuple[int, ...], Features]]  # for each picture of a prompt, its places and its features
 
 
 class Pages:
@@ -70,3 +72,4 @@ class Plan:
     # ...and those of the page's tokens that this very pass computes are stored in both.
     echoes: list[tuple[int, int]] = field(default_factory=list)  # a token of the pass, and its further slot
     segments: list[Segment] = field(default_factory=list)  # [runs], for a model with recurrent layers
+    pictures: list[Seen] = field(default_factory=list)  # [runs], if any episode of the rollout has some

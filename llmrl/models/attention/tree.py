@@ -26,31 +26,41 @@ class _Tile(NamedTuple):
     mask: Tensor  # [queries, 1, last keys]; every query sees the keys before those
 
 
+class TwoWay(NamedTuple):
+    """In these layers, a token of a picture attends to the rest of that picture too."""
+
+    layers: frozenset[int]
+    last: Tensor  # [tokens], the last token that each attends to
+
+
 class TreeLayout:
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree, device: torch.device, two_way: TwoWay | None = None) -> None:
         self.positions = tree.positions.to(device)
-        self._tree = tree
+        self._tree, self._two_way = tree, two_way
         self._tile_size = 96 if device.type == "cpu" else 512
-        self._tiles: dict[tuple[int | None, int], list[_Tile]] = {}
+        self._tiles: dict[tuple[Any, ...], list[_Tile]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        kind = (scoring.window, len(key))
+        last = self._two_way.last if self._two_way and layer in self._two_way.layers else None
+        kind = (scoring.window, len(key), last is None)
         if kind not in self._tiles:
             starts = range(0, len(self._tree.positions), self._tile_size)
-            self._tiles[kind] = [self._tile(start, key, scoring) for start in starts]
+            self._tiles[kind] = [self._tile(start, key, scoring, last) for start in starts]
         states = query, key.contiguous(), value.contiguous()
         return _TiledAttention.apply(*states, scoring.sinks, self._tiles[kind], scoring)
 
-    def _tile(self, start: int, key: Tensor, scoring: Scoring) -> _Tile:
+    def _tile(self, start: int, key: Tensor, scoring: Scoring, last: Tensor | None) -> _Tile:
         positions, ends = self._tree.positions, self._tree.ends
         heads, tokens, _ = key.shape
         stop = min(start + self._tile_size, tokens)
-        reachable = (ends[:stop] > start) & scoring.in_window(positions[start:stop].min(), positions[:stop])
+        reach = stop if last is None else int(last[stop - 1]) + 1
+        reachable = (ends[:reach] > start) & scoring.in_window(positions[start:stop].min(), positions[:reach])
         keys = reachable.nonzero().squeeze(1)
         count = len(keys)
         keys = torch.nn.functional.pad(keys, (0, _rounded(count) - count))
         queries = torch.arange(start, stop)[:, None]
-        visible = (keys <= queries) & (queries < ends[keys]) & scoring.in_window(positions[queries], positions[keys])
+        visible = (keys <= (queries if last is None else last[queries])) & (queries < ends[keys])
+        visible &= scoring.in_window(positions[queries], positions[keys])
         visible[:, count:] = False
         rows = (torch.arange(heads)[:, None] * tokens + keys).flatten()
         seen_by_all = int(visible.all(0).cumprod(0).sum()) // 32 * 32
