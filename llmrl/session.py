@@ -34,7 +34,9 @@ from llmrl.models.internals import edit_counts
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, Networks, Outputs
 from llmrl.models.trainable import AdapterSettings, adapter_to_add, default_learning_rate, load_trainable
+from llmrl.models.vision.sight import NOT_WHEN_SHARDED
 from llmrl.models.witness import fingerprint
+from llmrl.pictures import keyed
 from llmrl.rollout.sampler import RolloutSettings, Sampler
 from llmrl.runs.checkpoint import Store
 from llmrl.seeds import derive_seed
@@ -84,9 +86,11 @@ class Session:
 
         source = model if isinstance(model, ModelSource) else ModelSource(model, args.loading_kwargs)
         self.processing_class = source.tokenizer(processing_class)
-        self._chat = ChatFormat(self.processing_class, args.chat_template_kwargs)
+        processor = source.processor(processing_class, args.image_processor_kwargs)
+        self._chat = ChatFormat(self.processing_class, args.chat_template_kwargs, processor)
         if teacher_model is not None:
             teacher_model = teacher_source(teacher_model, source, self.processing_class, args.trust_kwargs)
+            teacher_model.processor(processing_class, args.image_processor_kwargs)
         adapter = adapter_to_add(source, peft_config, args.select(AdapterSettings))
         dtype = compute_dtype(args.precision, device)
         # A model that is to be sharded may not fit on one device.
@@ -149,7 +153,7 @@ class Session:
         if settings.temperature not in (0, 1) and not self.sampler.engine.reports_tempered:
             raise UsageError("To sample at this temperature, restart vLLM with --logprobs-mode processed_logprobs.")
         tasks = self._tasks(prompts, settings.max_completion_length)
-        self.ranks.require_equal("prompts", hash(tuple(task.prompt_ids for task in tasks)))
+        self.ranks.require_equal("prompts", hash(tuple(keyed(task.prompt_ids, task.pictures) for task in tasks)))
         if seed is None:
             seed, self._rollouts = rollout_seed(self.args.seed, self._rollouts), self._rollouts + 1
         own_tasks, seeds = self.ranks.share(tasks), [derive_seed(seed, n) for n in self.ranks.share(range(len(tasks)))]
@@ -185,9 +189,10 @@ class Session:
                 f"A prompt of {len(task.prompt_ids)} tokens and a reply of {len(ids)} do not fit the model's "
                 f"context of {context}."
             )
-        return Episode(
-            task.prompt_ids, ids, tuple(range(len(ids))), (), [{"role": "assistant", "content": reply}], "stop"
-        )
+        if task.pictures and self.ranks.shards:
+            raise UsageError(NOT_WHEN_SHARDED)
+        messages = [{"role": "assistant", "content": reply}]
+        return Episode(task.prompt_ids, ids, tuple(range(len(ids))), (), messages, "stop", pictures=task.pictures)
 
     def _tasks(self, prompts: Sequence[Prompt | Mapping[str, Any]], room: int) -> list[Task]:
         own = {"name": "prompts", "chat": self._chat, "context": self.context, "max_completion_length": room}
@@ -275,7 +280,7 @@ class Session:
 
     def _require_same_targets(self, targets: Sequence[Target]) -> None:
         if self.ranks.size > 1:
-            episodes = hash(tuple((target.episode.prompt_ids, target.episode.completion_ids) for target in targets))
+            episodes = hash(tuple((target.episode.prompt_key, target.episode.completion_ids) for target in targets))
             sizes = [float(torch.as_tensor(target.advantages).abs().sum()) for target in targets]
             self.ranks.require_equal("episodes", (episodes, [size > 0 for size in sizes]))
             self.ranks.require_equal("advantages", sum(sizes), lambda a, b: math.isclose(a, b, rel_tol=1e-5))

@@ -1,6 +1,6 @@
 """Takes a tiny random model of each family through training, resuming, exporting and reopening.
 
-Prints the table in docs/models.md, and exits with 1 if a cell neither passes nor is refused with a reason.
+Prints the tables in docs/models.md, and exits with 1 if a cell neither passes nor is refused with a reason.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from peft import PeftModel
 
 from llmrl import UsageError
 from llmrl.runs.export import export
+from tests import vision
 from tests.families import FAMILIES, auto_class, make_family
 from tests.tiny import Spy, flat_weights, make_trainer, own_logprobs, save
 
@@ -34,6 +35,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OPTIONS = {"max_completion_length": 3, "num_generations": 2, "beta": 0.1, "max_steps": 2, "save_steps": 1}
 # Longer than the tiny models' windows, and of two lengths so that the plain path pads.
 ROWS = [{"prompt": "Say something:"}, {"prompt": "Say yes:"}]
+
+PICTURE_ROWS = [{"prompt": vision.asking(vision.noise(seed), "Say what:")} for seed in range(2)]
 
 
 class Cell(NamedTuple):
@@ -60,18 +63,23 @@ def require(holds: Any, failure: str) -> None:
 
 
 @torch.no_grad()
-def scored(model: Any, episodes: list[Any]) -> torch.Tensor:
-    return torch.cat([own_logprobs(model, episode) for episode in episodes])
+def scored(model: Any, processor: Any, groups: list[Any]) -> torch.Tensor:
+    if processor is None:
+        return torch.cat([own_logprobs(model, episode) for group in groups for episode in group])
+    pairs = [(row["prompt"], episode) for row, group in zip(PICTURE_ROWS, groups) for episode in group]
+    return torch.cat([vision.own_logprobs(model, processor, *pair) for pair in pairs])
 
 
-def run_cell(family: str, cell: Cell, base: str, folder: Path) -> Passed:
+def run_cell(family: str, cell: Cell, base: str, folder: Path, pictures: bool) -> Passed:
     """`base` is the folder of the starting model."""
     options = OPTIONS | {"use_peft": cell.weights == "LoRA", "precision": cell.precision}
+    rows = PICTURE_ROWS if pictures else ROWS
+    options |= {"model": base, "rows": rows, "tokenizer": base if pictures else None}
     if cell.kind == "ppo":
         options["critic"] = "separate" if cell.precision == "fp32" else "shared"
     opened = auto_class(family).from_pretrained
 
-    trainer = make_trainer(folder / "run", cell.kind, model=base, rows=ROWS, **options)
+    trainer = make_trainer(folder / "run", cell.kind, **options)
     session, start, spy = trainer.session, flat_weights(trainer), Spy(trainer)
     trainer.train()
     require(spy.gradients and not torch.equal(flat_weights(trainer), start), "training moved nothing")
@@ -82,34 +90,41 @@ def run_cell(family: str, cell: Cell, base: str, folder: Path) -> Passed:
             return PeftModel.from_pretrained(opened(base, dtype=dtype), folder / "run/final").eval()
         return opened(folder / "run/final", dtype=dtype)
 
-    episodes = [episode for group in session.sample(ROWS, max_completion_length=6) for episode in group]
-    own = scored(reopened(DTYPES[cell.precision]), episodes)
+    def processor(name: str) -> Any:
+        return transformers.AutoProcessor.from_pretrained(folder / name) if pictures else None
+
+    groups = session.sample(rows, max_completion_length=6)
+    episodes = [episode for group in groups for episode in group]
+    own = scored(reopened(DTYPES[cell.precision]), processor("run/final"), groups)
     drawn = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
     found = {"sampler": drawn, "trainer": torch.cat(session.logprobs(episodes))}
     gaps = {part: float(SUMMARY[cell.precision]((logprobs - own).abs())) for part, logprobs in found.items()}
     for part, size in gaps.items():
         require(size <= TOLERANCE[cell.precision], f"the {part} is {size:.2g} nats from the saved model")
 
-    resumed = make_trainer(folder / "resumed", cell.kind, model=base, rows=ROWS, **options | {"save_steps": 0})
+    resumed = make_trainer(folder / "resumed", cell.kind, **options | {"save_steps": 0})
     resumed.train(resume_from_checkpoint=folder / "run/checkpoint-1")
     require(torch.equal(flat_weights(resumed), flat_weights(trainer)), "the resumed run differs from the unbroken one")
 
     export(folder / "run", folder / "exported")
     exported, report = opened(folder / "exported", dtype=torch.float32, output_loading_info=True)
     require(not report["missing_keys"], f"the export lacks {sorted(report['missing_keys'])[:1]}")
-    exact = own if cell.precision == "fp32" else scored(reopened(torch.float32), episodes)
-    size = float((scored(exported, episodes) - exact).abs().max())
+    exact = own if cell.precision == "fp32" else scored(reopened(torch.float32), processor("run/final"), groups)
+    size = float((scored(exported, processor("exported"), groups) - exact).abs().max())
     require(size <= TOLERANCE["fp32"], f"the export is {size:.2g} nats from the saved model")
     return Passed("plain" if session.networks.policy.traits.plain_reason else "packed", max(gaps.values()))
 
 
-def run_family(family: str, cells: list[Cell]) -> dict[Cell, Passed | Exception]:
+def run_family(family: str, cells: list[Cell], pictures: bool = False) -> dict[Cell, Passed | Exception]:
     results: dict[Cell, Passed | Exception] = {}
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        base = save(make_family(family), Path(folder, "base"))
+        model, processor = (
+            (vision.make_seer(family), vision.make_processor(family)) if pictures else (make_family(family), None)
+        )
+        base = save(model, Path(folder, "base"), processor)
         for cell in cells:
             try:
-                results[cell] = run_cell(family, cell, base, Path(folder, "-".join(cell)))
+                results[cell] = run_cell(family, cell, base, Path(folder, "-".join(cell)), pictures)
             except Exception as error:
                 results[cell] = error
     return results
@@ -139,13 +154,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", choices=FAMILIES, metavar="FAMILY", help="model types; all if unset")
     parser.add_argument("--only", nargs="+", default=[], choices=sorted({word for cell in CELLS for word in cell}))
+    parser.add_argument("--pictures", action="store_true", help="with pictures in the prompts")
     arguments = parser.parse_args()
+    if arguments.pictures and (blind := set(arguments.families) - vision.SEEING.keys()):
+        parser.error(f"{min(blind)} has no tiny processor in tests/vision.py")
     transformers.logging.set_verbosity_error()
     logging.getLogger("llmrl").setLevel(logging.ERROR)
     cells, failed = [cell for cell in CELLS if set(arguments.only) <= set(cell)], False
     print("| Model type | Path | Full | LoRA | Gap in fp32 | Gap in bf16 |\n|---|---|---|---|---|---|")
-    for family in arguments.families or FAMILIES:
-        results = run_family(family, cells)
+    for family in arguments.families or (sorted(vision.SEEING) if arguments.pictures else FAMILIES):
+        results = run_family(family, cells, arguments.pictures)
         print(table_row(family, results), flush=True)
         for cell, result in results.items():
             if not isinstance(result, Passed | UsageError):

@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from tests.families import FAMILIES, make_family
-from tests.tiny import VOCABULARY, make_tokenizer
+from tests.tiny import STOP_IDS, VOCABULARY, make_tokenizer
 
 _TOKENS = {
     "image_token": "<image>",
@@ -112,6 +112,8 @@ def make_seer(family="smolvlm", **text_settings):
     size = VOCABULARY + len(_TOKENS)
     parts["text_config"] |= {"vocab_size": size, "vocab_size_per_layer_input": size, **text_settings}
     model = make_family(family, **settings | parts)
+    # The model's own forward pass could not read on after a placeholder that has no picture.
+    model.generation_config.eos_token_id = [*STOP_IDS, PLACEHOLDER]
     if family == "gemma3":  # It starts at 0, which would hide every picture.
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
     return model
@@ -141,5 +143,6 @@ def own_logprobs(model, processor, prompt, episode):
         "mm_token_type_ids": more * 0,
     }
     longer = {name: torch.cat([inputs[name], fill], 1) for name, fill in fills.items() if name in inputs}
-    logprobs = model(**{**inputs, **longer}, use_cache=False).logits[0, len(episode.prompt_ids) - 1 :].log_softmax(-1)
+    logits = model(**{**inputs.to(model.dtype), **longer}, use_cache=False).logits
+    logprobs = logits[0, len(episode.prompt_ids) - 1 :].float().log_softmax(-1)
     return logprobs[list(episode.action_offsets), [episode.completion_ids[n] for n in episode.action_offsets]]

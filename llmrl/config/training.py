@@ -55,6 +55,7 @@ class TrainingConfig(metaclass=Checked):
     system_prompt: str | None = option(None, "System message for prompts that have none. Implies as_chat.")
     as_chat: bool = option(False, "Send a text prompt as a user message, through the chat template.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Passed to the chat template.")
+    image_processor_kwargs: dict[str, Any] | None = option(None, "Replace settings of the model's image processor.")
     skip_long_prompts: bool = option(False, "Skip and count rows that do not fit the context.", free_on_resume=True)
 
     # Sampling

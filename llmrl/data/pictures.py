@@ -10,10 +10,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import datasets
+lazy import datasets
 lazy from PIL import Image
 
-from llmrl.data.layouts import is_picture_part, parsed_cell
+from llmrl.data.layouts import is_picture_part, parsed_cell, picture_columns
 from llmrl.errors import UsageError
 from llmrl.pictures import FORMATS, Picture, Source, in_rgb, opened
 from llmrl.types import Message, Prompt
@@ -56,15 +56,25 @@ def _content_of(part: Mapping[str, Any]) -> Any:
     return value.get("url", value) if isinstance(value, Mapping) else value
 
 
+def _split_at_tags(turn: Message) -> Message:
+    if turn["role"] != "user" or not isinstance(text := turn.get("content"), str) or "<image>" not in text:
+        return turn
+    pieces = filter(None, re.split("(<image>)", text))
+    return {**turn, "content": [{"type": "image"} if p == "<image>" else {"type": "text", "text": p} for p in pieces]}
+
+
 def placed(prompt: list[Message], given: Sequence[Any]) -> tuple[list[Message], list[Any]]:
     """The messages with a bare part for each picture, and the pictures in that order.
 
-    As in TRL, those of a column fill the parts that hold none or, without such parts, open the first user message.
+    Those of a column fill the parts that hold none. Without such parts, they replace each `<image>` in the user's
+    text, as in LLaVA's and verl's datasets, or else open the first user message, as in TRL.
     """
     parts = [*turn["content"] for turn in prompt if isinstance(turn.get("content"), list)]
     contents = [_content_of(part) for part in parts if is_picture_part(part)]
     empty = sum(content is None for content in contents)
     if given and not empty:
+        if (split := [*map(_split_at_tags, prompt)]) != prompt:
+            return placed(split, given)
         first = next((n for n, turn in enumerate(prompt) if turn["role"] == "user"), None)
         if first is None:
             raise UsageError("There is a picture, and no user message to show it in.")
@@ -73,7 +83,7 @@ def placed(prompt: list[Message], given: Sequence[Any]) -> tuple[list[Message], 
         opening = {**prompt[first], "content": [*({"type": "image"} for _ in given), *rest]}
         return placed([*prompt[:first], opening, *prompt[first + 1 :]], given)
     if empty != len(given):
-        raise UsageError(f"The prompt has {empty} empty image parts, and `image` or `images` holds {len(given)}.")
+        raise UsageError(f"The prompt has places for {empty} pictures, and `image` or `images` holds {len(given)}.")
 
     def bare(turn: Message) -> Message:
         if not isinstance(turn.get("content"), list):
@@ -87,6 +97,15 @@ def placed(prompt: list[Message], given: Sequence[Any]) -> tuple[list[Message], 
 def has_picture_parts(prompt: Prompt) -> bool:
     """`as_prompt` has joined the parts of every other message."""
     return not isinstance(prompt, str) and any(isinstance(turn.get("content"), list) for turn in prompt)
+
+
+def may_hold_pictures(row: Any) -> bool:
+    """From a glance at a row as the dataset gives it."""
+    if not isinstance(row, Mapping):
+        return False
+    turns = [*cell for cell in row.values() if isinstance(cell, list)]
+    contents = (turn.get("content") for turn in turns if isinstance(turn, Mapping))
+    return bool(picture_columns(row)) or any(any(map(is_picture_part, c)) for c in contents if isinstance(c, list))
 
 
 def find_file(name: str | os.PathLike, folders: Sequence[Path]) -> Path | None:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import batched, chain, count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import datasets
@@ -19,7 +19,7 @@ from llmrl.errors import UsageError
 from llmrl.seeds import derive_seed
 from llmrl.types import Task
 
-CHECKED_ROWS = 10_000
+CHECKED_ROWS, _CHECKED_PICTURES = 10_000, 256
 _READ_AT_ONCE = 500
 _UNREPEATABLE = "different on every pass"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -64,8 +64,13 @@ class Survey:
 def _prompt_key(task: Task) -> str:
     """From the data, since a chat template may print the date. Arrow adds null fields that JSON does not have."""
     if isinstance(task.prompt, str):
-        return digest(task.prompt)
-    return digest([sorted((key, value) for key, value in turn.items() if value is not None) for turn in task.prompt])
+        return digest(task.prompt) + _picture_key(task)
+    turns = [sorted((key, value) for key, value in turn.items() if value is not None) for turn in task.prompt]
+    return digest(turns) + _picture_key(task)
+
+
+def _picture_key(task: Task) -> str:
+    return "".join(shown.picture.digest for shown in task.pictures)
 
 
 def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task]:
@@ -127,16 +132,21 @@ class Schedule:
         """Checks the first rows, or all of them."""
         limit = None if every_row else CHECKED_ROWS
         lengths: list[int] = []
-        evaluated, first = 0, ""
+        evaluated, first, with_pictures = 0, "", 0
         seen, fingerprint = 0, hashlib.blake2b(str(self.epoch_size).encode(), digest_size=16)
         start: tuple[NumberedRow, ...] = ()
-        for chunk in batched(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE):
+        for chunk in self.reader.chunks(islice(enumerate(self._dataset, 1), limit), _READ_AT_ONCE):
             tasks = self.reader.read(chunk)
             first = first or "".join(task.rendered for task in tasks[:1])
             lengths += [len(task.prompt_ids) for task in tasks]
             evaluated += sum(task.row not in self._held_out_rows and self._is_held_out(task) for task in tasks)
-            fingerprint.update(digest(chunk).encode())
+            with_pictures += sum(bool(task.pictures) for task in tasks)
+            content = [(task.prompt, task.columns, task.pictures) for task in tasks] if with_pictures else chunk
+            fingerprint.update(digest(content).encode())
             seen, start = seen + len(chunk), start or chunk[:20]
+            if limit and with_pictures >= _CHECKED_PICTURES:
+                limit = seen
+                break
         if not seen:
             raise UsageError(f"{self.reader.name} has no rows.")
         if not lengths:

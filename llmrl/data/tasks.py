@@ -1,13 +1,13 @@
 """Turns rows into tasks, and says which row is wrong when one is."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from llmrl.chat import ChatFormat
-from llmrl.data import layouts
-from llmrl.data.pictures import PICTURE_COLUMNS, as_column, find_file, has_picture_parts, listed, placed, read_picture
+from llmrl.data import layouts, pictures
+from llmrl.data.pictures import PICTURE_COLUMNS
 from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
 from llmrl.types import Prompt, Task
@@ -16,6 +16,7 @@ NumberedRow = tuple[int, Mapping[str, Any]]
 
 # A tokenizer takes some hundred bytes for each character, and aborts the process if it cannot get them.
 MAX_CHARACTERS, _CHARACTERS_AT_ONCE = 4_000_000, 1_000_000
+_PICTURES_AT_ONCE = 16  # rows, which a stream gives decoded
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,19 @@ class TaskReader:
             for task, ids in zip(batch, self.chat.encode([task.rendered for task in batch]))
         )
         return list(filter(self._fits, tasks))
+
+    def chunks(self, rows: Iterable[NumberedRow], size: int) -> Iterator[tuple[NumberedRow, ...]]:
+        """Of `size` rows, or fewer where they hold pictures."""
+        chunk: list[NumberedRow] = []
+        with_pictures = 0
+        for numbered in rows:
+            chunk.append(numbered)
+            with_pictures += self.chat.reads_pictures and pictures.may_hold_pictures(numbered[1])
+            if len(chunk) == size or with_pictures == _PICTURES_AT_ONCE:
+                yield tuple(chunk)
+                chunk, with_pictures = [], 0
+        if chunk:
+            yield tuple(chunk)
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""
@@ -84,8 +98,8 @@ class TaskReader:
         for column, advice in self.needed_columns:
             _require(row, column, advice)
         prompt, tools = self._as_chat(prompt), self.tools_for(row)
-        images = listed(row[picture_column]) if picture_column else []
-        if images or has_picture_parts(prompt):
+        images = pictures.listed(row[picture_column]) if picture_column else []
+        if images or pictures.has_picture_parts(prompt):
             prompt, images = self._with_places(prompt, images)
         text = self.chat.render(prompt, tools=tools)
         if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
@@ -97,19 +111,21 @@ class TaskReader:
             raise UsageError(r"The prompt has a backspace where \boxed was meant. In JSON or Python, write \\boxed.")
         columns = {name: value for name, value in row.items() if name != "prompt"}
         task = Task(number, prompt, text, (), columns, tools)
+        if not images and self._lacks_picture(row, text):
+            raise UsageError("The prompt has a place for a picture, and `image` or `images` is empty.")
         if not images or len(text) > MAX_CHARACTERS:
             return task
-        pictures = {id(image): read_picture(image, self.folders) for image in images}
+        read = {id(image): pictures.read_picture(image, self.folders) for image in images}
         if picture_column:
-            columns[picture_column] = as_column(row[picture_column], pictures)
-        return self.chat.with_pictures(task, [pictures[id(image)] for image in images])
+            columns[picture_column] = pictures.as_column(row[picture_column], read)
+        return self.chat.with_pictures(task, [read[id(image)] for image in images])
 
     def _picture_column(self, row: Mapping[str, Any]) -> str | None:
         """The one that the model is to see. Any other must be of use to the template or a reward."""
         found, sees = layouts.picture_columns(row), self.chat.reads_pictures
         for name in PICTURE_COLUMNS if sees else ():
             # A file's name need not end as a picture's does.
-            if name not in found and isinstance(row.get(name), str) and find_file(row[name], self.folders):
+            if name not in found and isinstance(row.get(name), str) and pictures.find_file(row[name], self.folders):
                 found.append(name)
         if not found:
             return None
@@ -124,6 +140,10 @@ class TaskReader:
             raise UsageError(f"The column {unused[0]!r} holds images, and {why}. Drop or rename that column.")
         return None
 
+    def _lacks_picture(self, row: Mapping[str, Any], text: str) -> bool:
+        is_empty = self.chat.reads_pictures and any(not pictures.listed(row[n]) for n in PICTURE_COLUMNS if n in row)
+        return is_empty and ("<image>" in text or self.chat.processor.marker in text)
+
     def _with_places(self, prompt: Prompt, images: list[Any]) -> tuple[Prompt, list[Any]]:
         """Text stays text only if it marks the pictures' places itself."""
         if self.picture_refusal:
@@ -133,7 +153,7 @@ class TaskReader:
             if marker in prompt:
                 return prompt, images
             prompt = [{"role": "user", "content": prompt}]
-        return placed(prompt, images)
+        return pictures.placed(prompt, images)
 
     def _prompt_column(self, row: Mapping[str, Any]) -> str:
         others = layouts.CONVERSATION_COLUMNS if self.prompt_column == "prompt" else ()

@@ -10,7 +10,7 @@ from llmrl.models.network import Network, rebuild
 
 def local_engine(policy: Network, max_cache_tokens: int | None, device: torch.device) -> Engine:
     """An engine with modules of its own around the policy's weights, which are on `device` whenever it runs."""
-    view = Network(rebuild(policy.model, lambda name, weight: weight), policy.traits)
+    view = Network(rebuild(policy.model, lambda name, weight: weight), policy.traits, policy.sight)
     engine = (PlainEngine if policy.traits.plain_reason else BuiltinEngine)(view, device, max_cache_tokens)
     view.move_buffers(device)
     return engine

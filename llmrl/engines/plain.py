@@ -12,6 +12,7 @@ from llmrl.engines.protocol import Reply, Request, Sampling
 from llmrl.models.hardware import working_memory
 from llmrl.models.network import Network
 from llmrl.models.probe import agree, probe_tokens
+from llmrl.models.vision.sight import plain_path_refusal
 
 
 class PlainEngine(InProcessEngine):
@@ -19,7 +20,7 @@ class PlainEngine(InProcessEngine):
         self.model = view.model
         self.model.generation_config = GenerationConfig()
         self.pads = not view.traits.length_sensitive and self._ignores_padding(view.dtype)
-        self.context = view.traits.context
+        self.context, self.traits = view.traits.context, view.traits
         super().__init__(view, device)
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
         self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
@@ -56,6 +57,8 @@ class PlainRollout:
         return bool(self._waiting)
 
     def submit(self, request: Request) -> None:
+        if request.pictures:
+            raise plain_path_refusal(self._engine.traits)
         self._waiting.append(request)
 
     def release(self, key: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Protocol
 
+from llmrl.pictures import Shown
 from llmrl.types import Finish, Tokens
 
 
@@ -48,6 +49,7 @@ class Request:
     max_tokens: int
     seed: int
     max_length: int  # what the episode may grow to over all its turns
+    pictures: tuple[Shown, ...] = ()  # in `ids`, their placeholders are `pictures.keyed`
 
 
 @dataclass(frozen=True)

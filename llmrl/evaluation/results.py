@@ -8,12 +8,13 @@ from typing import Any
 
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
+from llmrl.pictures import forget_features
 from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.seeds import derive_seed
-from llmrl.types import Episode, Group, Score, Task
+from llmrl.types import Episode, Group, Score, Task, text_of
 
 OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
 _PROMPTS_AT_ONCE = 512
@@ -60,6 +61,7 @@ class Evaluation:
         for start in range(0, len(tasks), size):
             seed = derive_seed(settings.seed, "evaluation", start)
             more, logged = collector.collect(tasks[start : start + size], seed, settings.rollout, Stopwatch())
+            forget_features(*each.pictures for group in more for each in (group.task, *group.episodes))
             groups += more
             logs.append(logged)
         means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}
@@ -122,7 +124,7 @@ class Evaluation:
             yield f"  pass@1 {estimate('pass@1', '.1%')}, pass@{size} {estimate(f'pass@{size}', '.1%')}"
         for group in self.groups[:samples]:
             prompt, episode, score = group.opening.prompt, group.episodes[0], group.scores[0]
-            question = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+            question = prompt if isinstance(prompt, str) else str(text_of(prompt[-1].get("content")))
             replies = " -> ".join(repr(str(turn["content"])[:200]) for turn in episode.messages[:7])
             label = self.outcome(episode, score) if graded or score.reward is None else f"{score.reward:.3g}"
             yield f"  {question[-100:]!r} -> {replies}" + (f" [{label}]" if is_scored else "")

@@ -79,4 +79,5 @@ def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
         }
         for episode, score in zip(group.episodes, group.scores)
     ]
-    return {"row": group.task.row, "prompt": group.opening.rendered, "completions": completions}
+    pictures = {"pictures": [shown.picture.thumbnail() for shown in group.task.pictures]} if group.task.pictures else {}
+    return {"row": group.task.row, "prompt": group.opening.rendered, **pictures, "completions": completions}

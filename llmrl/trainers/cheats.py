@@ -10,7 +10,7 @@ from typing import Any
 from llmrl.rewards.loading import Reward
 from llmrl.rewards.scoring import Scorer
 from llmrl.trainers.findings import Finding
-from llmrl.types import Episode, Task
+from llmrl.types import Episode, Task, text_of
 
 # A reward may want its answer marked. The first of these that scores best with the gold is used for the cheats too.
 _FORMS = (
@@ -50,7 +50,7 @@ def written_reply(task: Task, text: str, tokenizer: Any, *, cut: bool = False) -
 def _question(task: Task) -> str:
     if isinstance(task.prompt, str):
         return task.prompt
-    return str(next((turn["content"] for turn in reversed(task.prompt) if turn["role"] == "user"), ""))
+    return str(next((text_of(turn["content"]) for turn in reversed(task.prompt) if turn["role"] == "user"), ""))
 
 
 def _find(gold: str, text: str) -> re.Match[str] | None:

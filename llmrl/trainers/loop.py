@@ -166,8 +166,8 @@ class Loop:
         for epoch in range(self.config.num_iterations):
             stream = random.Random(derive_seed(self.config.seed, "minibatches", step, epoch))
             # A prompt's episodes stay side by side, so that a minibatch computes few prompts.
-            places = {ids: stream.random() for ids in dict.fromkeys(target.episode.prompt_ids for target in targets)}
-            order = sorted(targets, key=lambda target: (places[target.episode.prompt_ids], stream.random()))
+            places = {ids: stream.random() for ids in dict.fromkeys(target.episode.prompt_key for target in targets)}
+            order = sorted(targets, key=lambda target: (places[target.episode.prompt_key], stream.random()))
             yield from (order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count))
 
     def _is_finished(self, position: Position) -> bool:

@@ -25,12 +25,11 @@ def evaluate_model(
     schedule = inputs.schedule(train_dataset, hold_out=True) if eval_dataset is None else None
     tasks = inputs.eval_tasks(eval_dataset, schedule)
     generator = RolloutGenerator(
-        model,
+        inputs.source,
         inputs.chat.tokenizer,
         precision=config.precision,
         max_cache_tokens=config.max_cache_tokens,
         chat_template_kwargs=config.chat_template_kwargs,
-        model_init_kwargs=config.loading_kwargs,
         max_length=max(len(task.prompt_ids) for task in tasks) + inputs.eval_length,
     )
     collector = Collector(lambda: nullcontext(generator.sampler), inputs.scorer, inputs.world, ranks, TrainerState())

@@ -29,6 +29,7 @@ from tests.tiny import (
     spied_run,
     weights_of,
 )
+from tests.vision import make_processor, make_seer, noise
 
 # Three prompts do not divide over two ranks.
 SHARED = {"prompts_per_step": 3, "max_steps": 2, "beta": 0.1, "learning_rate": 1e-4, "max_grad_norm": 0.0}
@@ -41,6 +42,8 @@ CASES = {
     "ppo-shared": ("ppo", {"entropy_coef": 0.01, "critic_warmup_steps": 1}),
     "ppo-separate": ("ppo", {"critic": "separate"}),
     "ppo-lora": ("ppo", {"critic": "separate", "use_peft": True}),
+    # The first rank samples for two pictures, and the second for text alone.
+    "pictures": ("ppo", {"critic": "separate", "max_tokens_per_batch": 60, "shuffle_dataset": False, "seer": "gemma3"}),
     "ppo-idle-rank": ("ppo", {"prompts_per_step": 1, "num_generations": 1}),
 }
 RESUMED = SHARED | {"critic": "separate", "save_steps": 100}
@@ -69,6 +72,9 @@ def run_case(folder, name, **more):
     kind, options = CASES[name]
     settings = SHARED | options | more
     model = make_model(settings.pop("family", "llama"))
+    if family := settings.pop("seer", None):
+        rows = [row | {"image": None if number % 3 == 1 else noise(number)} for number, row in enumerate(ROWS)]
+        model, settings = make_seer(family), settings | {"rows": rows, "tokenizer": make_processor(family)}
     trainer = make_trainer(folder / name, kind, model=model, rewards=only_rank_0_logs, **settings)
     spy, shares = Spy(trainer), []
     trainer.session.optimizer.adamw.register_step_post_hook(lambda *_: shares.append(held_shares(trainer)))

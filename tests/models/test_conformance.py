@@ -10,6 +10,7 @@ import torch
 from scripts.conformance import Cell, Passed, run_family
 from tests.families import FAMILIES, make_family
 from tests.tiny import ROWS, make_session
+from tests.vision import SEEING
 
 SAMPLE = {
     "deepseek_v3": (Cell("grpo", "full", "bf16"), "packed"),
@@ -32,7 +33,7 @@ def test_a_cell_passes(family):
 
 def test_the_docs_list_every_family():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert re.findall(r"^\| `(\w+)` \| (?:packed|plain)", page, re.MULTILINE) == list(FAMILIES)
+    assert re.findall(r"^\| `(\w+)` \| (?:packed|plain)", page, re.MULTILINE) == [*FAMILIES, *sorted(SEEING)]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])

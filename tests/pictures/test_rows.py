@@ -2,8 +2,10 @@
 
 import base64
 import io
+import itertools
 import json
 import re
+import weakref
 from unittest.mock import Mock
 
 import datasets
@@ -15,7 +17,7 @@ from PIL import Image
 
 from llmrl import GRPOConfig, PPOConfig, RolloutGenerator, UsageError
 from llmrl.cli import main
-from llmrl.data import pictures
+from llmrl.data import pictures, schedule
 from llmrl.data.schedule import read_tasks
 from llmrl.engines.protocol import Request
 from llmrl.engines.vllm.rollout import VllmRollout
@@ -65,6 +67,7 @@ def test_every_way_to_give_a_picture_gives_the_same_prompt(read, tmp_path):
         {"prompt": MARKED, "image": {"bytes": None, "path": str(path)}},
         {"prompt": "<bos>u:<image>What?<|end|>a:", "image": A},
         {"prompt": asking(A, "What?")},
+        {"conversations": [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "No"}], "image": A},
         *({"prompt": [{"role": "user", "content": [part, MARKED[0]["content"][1]]}]} for part in parts),
     ]
     (expected,) = seen(read(rows[:1]))
@@ -108,9 +111,10 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
             "fetches no picture from a URL",
         ),
         ({"images": [A] * 30}, "do not fit the model's context"),
-        ({"prompt": MARKED}, "has 1 empty image parts, and `image` or `images` holds 0"),
-        ({"prompt": MARKED, "images": [A, B]}, "has 1 empty image parts, and `image` or `images` holds 2"),
-        ({"prompt": [{"role": "user", "content": "<image>?"}], "image": A}, "the prompt has <image> 2 times"),
+        ({"prompt": MARKED}, "places for 1 pictures, and `image` or `images` holds 0"),
+        ({"prompt": MARKED, "images": [A, B]}, "places for 1 pictures, and `image` or `images` holds 2"),
+        ({"prompt": asking(A, "<image>?")}, "the prompt has <image> 2 times"),
+        ({"prompt": "<image>What?", "image": None}, "a place for a picture, and `image` or `images` is empty"),
         ({"image": A, "images": [B]}, "Both 'image' and 'images'"),
         ({"photo": A}, "The column 'photo' holds images, and only `image` or `images` is shown"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "can hold text and images"),
@@ -129,6 +133,21 @@ def test_datasets_neither_decodes_nor_fetches(read, cell):
     features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
     with pytest.raises(UsageError, match=r"rows, row 1: (A picture is damaged|llmrl fetches no)"):
         read(datasets.Dataset.from_list([{"prompt": "What?", "images": [cell]}], features))
+
+
+def test_a_stream_of_pictures_is_checked_a_few_rows_at_a_time(seer, monkeypatch):
+    monkeypatch.setattr(schedule, "_CHECKED_PICTURES", 100)
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    class Stream:
+        def __iter__(self):
+            for number in itertools.count():
+                alive[number] = image = noise(number)
+                counts.append(len(alive))
+                yield {"prompt": "What?", "image": image}
+
+    assert Inputs(seer, GRPOConfig(), low_ids).schedule(Stream(), hold_out=False).survey().rows == 112
+    assert max(counts) < 60
 
 
 def test_what_cannot_see_is_refused_by_name(seer, model_folder, tmp_path):

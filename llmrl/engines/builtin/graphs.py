@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llmrl.engines.builtin.fused import Columns, FusedLayout, columns_of
 from llmrl.engines.builtin.pages import Plan
+from llmrl.engines.builtin.pictures import position_shifts
 from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.drawing import Drawn, draw
 from llmrl.engines.protocol import Sampling
@@ -107,6 +108,8 @@ class Graphs:
         size = self._sizes[bisect_left(self._sizes, count)]
         inputs = self._padding[:, :size].copy()
         columns, _pages = columns_of(self._pool, plan, 1)
+        if plan.pictures:
+            columns = columns._replace(positions=columns.positions + position_shifts(plan))
         inputs[:-2, :count] = *columns, np.fromiter(plan.ids, np.int64, count)
         numbers = inputs[-2:].view(np.float64)
         numbers[0, :count], numbers[1] = uniforms, sampling.temperature or 1.0

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from llmrl.engines.builtin.graphs import Graphs
 from llmrl.engines.builtin.pages import Plan
+from llmrl.engines.builtin.pictures import hidden_with_pictures, look_at
 from llmrl.engines.builtin.pool import Pool, StateStore
 from llmrl.engines.builtin.scheduler import Scheduler
 from llmrl.engines.builtin.states import States
@@ -70,6 +72,8 @@ class BuiltinRollout:
         return self._scheduler.busy or self._in_flight is not None
 
     def submit(self, request: Request) -> None:
+        if request.pictures:
+            self._scheduler.pictures[request.key] = look_at(self._runner.network, request.pictures)
         self._scheduler.submit(request)
 
     def release(self, key: int) -> None:
@@ -119,10 +123,11 @@ class BuiltinRollout:
         runner, scheduler, pool = self._runner, self._scheduler, self._runner.pool
         pool.prepare(scheduler.pages.touched, plan.copies)
         arguments = upload(torch.tensor([plan.ids]), pool.device), runner.layout(pool, plan)
+        trunk = partial(hidden_with_pictures, runner.network, pool, plan) if plan.pictures else runner.trunk
         if scheduler.states is None:
-            return runner.trunk(*arguments)
+            return trunk(*arguments)
         self._states.prepare(scheduler.states.slots.touched)
-        return runner.trunk(*arguments, Recurrence(plan.segments, self._states.layers, pool.device, are_stores=True))
+        return trunk(*arguments, Recurrence(plan.segments, self._states.layers, pool.device, are_stores=True))
 
     def _step(self) -> list[Reply]:
         runner, scheduler, pool = self._runner, self._scheduler, self._runner.pool

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, count, pairwise
 from operator import attrgetter
 
-from llmrl.engines.builtin.pages import PageList, Pages, Plan
+from llmrl.engines.builtin.pages import PageList, Pages, Plan, Seen
 from llmrl.engines.builtin.states import States
 from llmrl.engines.drawing import Draft
 from llmrl.engines.protocol import Request
 from llmrl.packing import shared_length
+from llmrl.pictures import past_picture
 from llmrl.types import Tokens
 
 # An episode is admitted only if all that are running can still grow by this many tokens.
@@ -57,6 +58,7 @@ class Scheduler:
         self._ages = count()
         self._episodes: dict[int, _Episode] = {}
         self._arrivals: list[Request] = []
+        self.pictures: dict[int, Seen] = {}  # by episode, where it has any
         self._waiting: list[_Episode] = []  # by age
         self._cached: list[_Episode] = []  # by prefix; running, or between turns
         self._running: dict[_Episode, None] = {}
@@ -100,6 +102,7 @@ class Scheduler:
 
     def release(self, key: int) -> None:
         episode = self._episodes.pop(key)
+        self.pictures.pop(key, None)
         if episode.pages:
             self._uncache(episode)
         self._may_admit, self._is_crowded = True, False
@@ -215,9 +218,9 @@ class Scheduler:
             context = episode.context
             while episode.cached < len(context):
                 stop = self.states.next_stop(context, episode.cached) if self.states else len(context)
-                ids = context[episode.cached : min(stop, episode.cached + max_tokens - len(plan.ids))]
-                self._add_run(plan, episode, ids, written)
-                if len(plan.ids) == max_tokens:
+                stop = past_picture(context, min(stop, episode.cached + max_tokens - len(plan.ids)))
+                self._add_run(plan, episode, context[episode.cached : stop], written)
+                if len(plan.ids) >= max_tokens:
                     yield plan
                     plan, written = self._new_plan(), {}
         if plan.ids:
@@ -241,6 +244,8 @@ class Scheduler:
         plan.pages.append(episode.pages)
         plan.starts.append(start)
         plan.counts.append(len(ids))
+        if self.pictures:
+            plan.pictures.append(self.pictures.get(episode.draft.request.key, ()))
         episode.cached += len(ids)
 
     def _new_plan(self) -> Plan:
@@ -280,6 +285,8 @@ class Scheduler:
             plan.ids = [episode.last_token for episode in leaders]
         plan.pages, plan.starts = [episode.pages for episode in leaders], [episode.cached for episode in leaders]
         plan.counts = [1] * len(leaders)
+        if self.pictures:
+            plan.pictures = [self.pictures.get(episode.draft.request.key, ()) for episode in leaders]
         for row, episode in enumerate(leaders if self.states else ()):
             self._advance_state(plan, episode, range(row, row + 1))
         for row, episode in enumerate(leaders):

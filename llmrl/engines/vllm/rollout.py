@@ -39,6 +39,8 @@ class VllmRollout:
         return self._open_turns > 0
 
     def submit(self, request: Request) -> None:
+        if request.pictures:
+            raise UsageError("llmrl sends no pictures to vLLM. Leave vllm_server_base_url unset.")
         if request.max_length > self._context:
             raise UsageError(
                 f"A prompt and its completion may take {request.max_length} tokens, but vLLM allows {self._context}. "
