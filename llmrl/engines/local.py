@@ -18,7 +18,7 @@ def local_engine(
     weights: Mapping[str, nn.Parameter] | None = None,
 ) -> Engine:
     """An engine with modules of its own around `weights` or the policy's, which are on `device` whenever it runs."""
-    view = Network(rebuild(policy.model, (weights or {}).get), policy.traits)
+    view = Network(rebuild(policy.model, (weights or {}).get), policy.traits, policy.sight)
     engine = (PlainEngine if policy.traits.plain_reason else BuiltinEngine)(view, device, max_cache_tokens)
     view.move_buffers(device)
     return engine

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Protocol
 
+from llmrl.pictures import Shown
 from llmrl.types import Finish, Tokens
 
 
@@ -48,10 +49,9 @@ class Request:
     max_tokens: int
     seed: int
     max_length: int  # what the episode may grow to over all its turns
-    begun: tuple[Tokens, tuple[float, ...]] = (
-        (),
-        (),
-    )  # the reply's start and its log-probabilities, from another rollout
+    pictures: tuple[Shown, ...] = ()  # in `ids`, their placeholders are `pictures.keyed`
+    # The reply's start and its log-probabilities, from another rollout.
+    begun: tuple[Tokens, tuple[float, ...]] = ((), ())
 
 
 @dataclass(frozen=True)
