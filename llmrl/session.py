@@ -14,7 +14,7 @@ from llmrl.algorithms import algorithm_for
 from llmrl.algorithms.algorithm import Algorithm, Measured
 from llmrl.algorithms.hooks import LossHook
 from llmrl.algorithms.objective import LossSettings, Objective, ignores_zero_advantages, summarise
-from llmrl.algorithms.targets import checked_episodes, checked_targets
+from llmrl.algorithms.targets import by_sequence, checked_episodes, checked_targets
 from llmrl.algorithms.teacher import load_teacher, teacher_source
 from llmrl.chat import ChatFormat
 from llmrl.config import GRPOConfig, TrainingConfig
@@ -233,7 +233,8 @@ class Session:
         self._notice_edits()
         networks, episodes = self.networks, checked_episodes(episodes)
         if networks.valued is not None:
-            standardise_value_head(networks.valued, episodes, self._passes, self.weights)
+            sequences = [*episode.sequences for episode in episodes]
+            standardise_value_head(networks.valued, sequences, self._passes, self.weights)
         policy, reference, critic = (
             self._passes.measure(network, episodes) if network else [Outputs()] * len(episodes)
             for network in (networks.policy if with_policy else None, networks.reference, networks.critic)
@@ -266,7 +267,7 @@ class Session:
         self._notice_edits()
         self.optimizer.make_state()
         beta = self.args.beta if beta is None else beta
-        targets, settings = self._completed(targets), self.args.select(LossSettings)
+        targets, settings = [*by_sequence(each) for each in self._completed(targets)], self.args.select(LossSettings)
         skips = hook is None or self.ranks.on_main(lambda: ignores_zero_advantages(hook, targets, self.ranks.device))
         objective = Objective(
             targets, settings, beta, loss_func=hook, skips_zero_advantages=skips, critic_only=critic_only

@@ -1,7 +1,8 @@
 """The values that pass from stage to stage: Task -> Episode -> Group -> Target -> Batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from llmrl.pictures import Shown, keyed
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Tokens = tuple[int, ...]
+Cursor = int | dict[str, Any]  # how far a schedule has been drawn; a dict for a mixture
 Finish = Literal["stop", "length", "max_turns", "error"]
 
 
@@ -31,6 +33,7 @@ class Task:
     columns: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # schemas of those that the prompt offers
     pictures: tuple[Shown, ...] = ()
+    dataset: str | None = None  # its name in a mixture
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,28 @@ class Episode:
     temperature: float = 1.0  # at which its actions were drawn, and are scored
     version: int | None = field(default=None, compare=False)  # of the weights that drew it, where those may change
     pictures: tuple[Shown, ...] = ()  # of the prompt
+    # Where an agent has held several conversations. The fields above then run through all of them, end to end.
+    branches: tuple[Episode, ...] = ()
+
+    @classmethod
+    def joined(cls, branches: Sequence[Episode]) -> Episode:
+        if len(branches) == 1:
+            return branches[0]
+        starts = accumulate((len(branch.completion_ids) for branch in branches), initial=0)
+        return cls(
+            branches[0].prompt_ids,
+            tuple([*branch.completion_ids for branch in branches]),
+            tuple(start + offset for branch, start in zip(branches, starts) for offset in branch.action_offsets),
+            tuple([*branch.logprobs for branch in branches]),
+            [*branch.messages for branch in branches],
+            branches[-1].finish,
+            branches=tuple(branches),
+        )
+
+    @property
+    def sequences(self) -> list[Episode]:
+        """What the model has read, each in one piece."""
+        return [replace(each, temperature=self.temperature, version=self.version) for each in self.branches] or [self]
 
     @property
     def prompt_key(self) -> Tokens:

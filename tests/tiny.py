@@ -175,7 +175,7 @@ ROWS = [{"prompt": f"Say {word}:"} for word in ("a", "something", "more than tha
 HELD_OUT = [{"prompt": f"Spell {word}:"} for word in ("b", "anything", "less than this", "maybe", "so so", "us")]
 TRAINERS = {"grpo": (GRPOTrainer, GRPOConfig), "ppo": (PPOTrainer, PPOConfig)}
 _ARGUMENTS = ("eval_dataset", "peft_config", "callbacks", "tools", "environment_factory")
-_ARGUMENTS += ("advantage_func", "loss_func", "teacher_model", "quantization_config")
+_ARGUMENTS += ("advantage_func", "loss_func", "teacher_model", "quantization_config", "agent")
 
 
 _SMALL = {"num_generations": 4, "max_completion_length": 12, "learning_rate": 1e-3, "precision": "fp32"}

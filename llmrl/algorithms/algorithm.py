@@ -136,7 +136,9 @@ class Algorithm(ABC):
     def _shaped(self, episode: Episode, reward: float) -> float:
         """With DAPO's penalty for running into the last part of the length limit (Yu et al. 2025)."""
         buffer = self.config.overlong_buffer * self.config.max_completion_length
-        overrun = len(episode.completion_ids) - (self.config.max_completion_length - buffer)
+        overrun = max(len(each.completion_ids) for each in episode.sequences) - (
+            self.config.max_completion_length - buffer
+        )
         return reward - max(overrun, 0) / buffer if buffer else reward
 
     def _kl_penalty(self, measured: Measured, beta: float) -> Tensor:
@@ -207,6 +209,10 @@ class Algorithm(ABC):
     @property
     def max_resamples(self) -> int:
         return 0
+
+    @property
+    def draws_by_signal(self) -> bool:
+        return False
 
     def next_beta(self, beta: float, kl_per_reply: float | None) -> float:
         """Ziegler et al.'s (2019) proportional controller, with their gain of 0.1."""

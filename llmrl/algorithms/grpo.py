@@ -54,17 +54,22 @@ class GRPO(Algorithm):
     def max_resamples(self) -> int:
         return self.config.max_resamples
 
+    @property
+    def draws_by_signal(self) -> bool:
+        return self.config.draw_by_signal
+
     def _contradictions(self) -> list[tuple[bool, str]]:
         config, setup = self.config, self.setup
-        compares = self.max_resamples or (config.compares_groups and setup.has_rewards and not setup.advantage_func)
+        drops_ties = self.max_resamples > 0 or config.draw_by_signal
+        compares = drops_ties or (config.compares_groups and setup.has_rewards and not setup.advantage_func)
         return [
             (
                 bool(compares) and config.num_generations < 2,
                 "GRPO compares the completions of one prompt, so num_generations must be at least 2.",
             ),
             (
-                self.max_resamples > 0 and setup.has_teacher,
-                "max_resamples drops tied groups, on which a teacher still trains. Set it to 0.",
+                drops_ties and setup.has_teacher,
+                "max_resamples and draw_by_signal pass over tied groups, on which a teacher still trains.",
             ),
             (
                 setup.advantage_func is not None and setup.advantage_func.requires("values"),

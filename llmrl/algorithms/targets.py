@@ -42,6 +42,16 @@ def checked_targets(targets: Sequence[Target], *, has_critic: bool) -> list[Targ
     return [replace(target, **_tensors(target, index)) for index, target in enumerate(listed)]
 
 
+def by_sequence(target: Target) -> list[Target]:
+    """A checked target for each branch of its episode."""
+    if not target.episode.branches:
+        return [target]
+    sequences, tensors = target.episode.sequences, [getattr(target, field.name) for field in fields(Target)[1:]]
+    lengths = [each.num_actions for each in sequences]
+    parts = ([None] * len(lengths) if tensor is None else tensor.split(lengths) for tensor in tensors)
+    return [Target(*row) for row in zip(sequences, *parts)]
+
+
 def _tensors(target: Target, index: int) -> dict[str, Any]:
     given = {field.name: getattr(target, field.name) for field in fields(Target)[1:]}
     return {

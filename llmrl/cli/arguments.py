@@ -28,12 +28,17 @@ INPUTS: Extra = {
         "A built-in, file.py:function, module:function or a reward model; {name: ..., args: {...}}; or several.",
     ),
     "train_dataset": (
-        list[str] | str | None,
-        "Data files or a glob, a dataset folder, a hub name, or file.py:function that makes the rows.",
+        list[str] | dict[str, dict[str, Any]] | str | None,
+        "Data files or a glob, a dataset folder, a hub name, or file.py:function that makes the rows. Or several "
+        "datasets, each with its settings under its name.",
     ),
-    "eval_dataset": (list[str] | str | None, "Held-out prompts, in the same forms."),
-    "tools": (list[str] | str | None, "Functions that the model may call, each as file.py:function."),
+    "eval_dataset": (list[str] | dict[str, Any] | str | None, "Held-out prompts, in the same forms."),
+    "tools": (
+        list[str | list[Any]] | str | None,
+        "Functions that the model may call, each as file.py:function or as [a JSON schema, file.py:function].",
+    ),
     "environment_factory": (dict[str, str] | str | None, "Makes each episode's environment: file.py:Class."),
+    "agent": (str | None, "A program that runs each episode through an OpenAI client: file.py:function."),
     "advantage_func": (str | None, "Your own advantages for each group, as file.py:function."),
     "loss_func": (str | None, "Your own loss term for each token, as file.py:function."),
     "teacher_model": (
@@ -43,6 +48,7 @@ INPUTS: Extra = {
 }
 # An evaluation has no use for these.
 TRAINING_ONLY = ("advantage_func", "loss_func", "teacher_model")
+_NO_PATHS = {"args", "columns", "parameters", *(field.name for field in fields(TrainingConfig))}
 
 
 # Unquoted text, and then a # that does not look like a comment's: those follow a full stop or two spaces.
@@ -81,7 +87,7 @@ def _rooted(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_rooted(item, folder) for item in value]
     if isinstance(value, dict):
-        return {name: item if name in ("args", "columns") else _rooted(item, folder) for name, item in value.items()}
+        return {name: item if name in _NO_PATHS else _rooted(item, folder) for name, item in value.items()}
     if not isinstance(value, str) or not value:
         return value
     return str(folder / value) if glob.glob(re.sub(r"(?<=\.py):[\w.]+$", "", value), root_dir=folder) else value

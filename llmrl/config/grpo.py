@@ -42,6 +42,7 @@ class GRPOConfig(TrainingConfig):
     )
     scale_rewards: Literal["group", "batch", "none"] = option("group", "Whose deviation divides group_mean.")
     max_resamples: int = option(0, "Extra rollouts a step that replace tied groups with new prompts.", at_least=0)
+    draw_by_signal: bool = option(False, "A prompt whose group ties sits out some epochs, and more if it ties again.")
 
     @property
     def compares_groups(self) -> bool:

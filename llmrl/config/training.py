@@ -72,7 +72,12 @@ class TrainingConfig(metaclass=Checked):
     # Tools and environments
     max_turns: int = option(16, "Most turns that the model takes in an episode.", at_least=1)
     max_turn_length: int | None = option(None, "Most tokens in one turn; a longer one is cut there.", at_least=1)
-    tool_timeout: float = option(60.0, "Seconds for one call of a tool or environment.", above=0, free_on_resume=True)
+    tool_timeout: float = option(
+        60.0,
+        "Seconds for one call of a tool or environment, or between an agent's calls.",
+        above=0,
+        free_on_resume=True,
+    )
     max_tool_output: int = option(8000, "Characters of a tool's or environment's text to keep.", at_least=1)
 
     # Rewards
@@ -239,6 +244,10 @@ class TrainingConfig(metaclass=Checked):
         """Whether this option differs from what its default and any preset would make it."""
         preset = self.presets.get(getattr(self, "preset", ""), {})
         return getattr(self, name) != preset.get(name, getattr(type(self), name))
+
+    @property
+    def eval_length(self) -> int:
+        return self.eval_max_completion_length or self.max_completion_length
 
     @property
     def trust_kwargs(self) -> dict[str, Any]:

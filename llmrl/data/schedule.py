@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ import datasets
 import numpy as np
 
 from llmrl.calls import exit_as_error
-from llmrl.config import TrainingConfig
 from llmrl.data.tasks import NumberedRow, TaskReader
+from llmrl.data.ties import LONGEST_REST, Ties, sits_out
 from llmrl.errors import UsageError
 from llmrl.seeds import derive_seed
-from llmrl.types import Task
+from llmrl.types import Cursor, Task
 
 CHECKED_ROWS, _CHECKED_PICTURES = 10_000, 256
 _READ_AT_ONCE = 500
@@ -115,6 +114,8 @@ class Schedule:
         self._held_out_rows = {number for number, _ in held_out}
         self._prompts_are_tasks = prompts_are_tasks
         self._held_out_prompts = {_prompt_key(task) for task in self.held_out if prompts_are_tasks}
+        self.name = reader.name
+        self.has_epochs = not self._stream
         self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
 
     def leave_out(self, eval_tasks: Iterable[Task]) -> None:
@@ -159,34 +160,41 @@ class Schedule:
         repeats = all(digest(row) == digest(again) for (_, row), again in zip(start, self._dataset))
         return Survey(seen, lengths, fingerprint.hexdigest() if repeats else _UNREPEATABLE, evaluated, first)
 
-    def total_steps(self, config: TrainingConfig) -> int:
-        if config.max_steps is not None:
-            return config.max_steps
-        if self.epoch_size is None:
-            raise UsageError(f"{self.reader.name} is a stream of unknown length, so set max_steps.")
-        return math.ceil(config.num_train_epochs * self.epoch_size / config.prompts_per_step)
+    def epochs(self, cursor: Cursor) -> float:
+        return 0.0 if self._stream else self.rows_drawn(cursor) / len(self._dataset)
 
-    def epochs(self, cursor: int) -> float:
-        return 0.0 if self._stream else cursor / len(self._dataset)
+    def rows_drawn(self, cursor: Cursor) -> int:
+        """A run that goes on from a mixture's checkpoint starts at the first row."""
+        return cursor if isinstance(cursor, int) else 0
+
+    def epoch_of(self, task: Task, cursor: Cursor) -> int | None:
+        """Of a task that was drawn shortly before `cursor`. A stream's rows have none."""
+        return None if self._stream else (self.rows_drawn(cursor) - 1) // len(self._dataset)
 
     @exit_as_error("The dataset")
-    def draw(self, cursor: int, size: int) -> tuple[list[Task], int]:
-        """The next `size` tasks from `cursor` on, and the cursor after them."""
-        if cursor != self._cursor:
+    def draw(self, start: Cursor, size: int, ties: Ties | None = None) -> tuple[list[Task], int]:
+        """The next `size` tasks from `start` on, and the cursor after them."""
+        if (cursor := self.rows_drawn(start)) != self._cursor:
             self._rows = self._rows_from(cursor)
         self._cursor = None  # until the draw has succeeded
         tasks: list[Task] = []
         last_success = cursor
         while len(tasks) < size:
             rows = list(islice(self._rows, size - len(tasks)))
-            cursor += len(rows)
+            rows, cursor = self._due(rows, cursor, ties) if ties else rows, cursor + len(rows)
             drawn = self.reader.read([(number, row) for number, row in rows if number not in self._held_out_rows])
             if usable := [task for task in drawn if not self._is_held_out(task)]:
                 tasks, last_success = tasks + usable, cursor
-            elif cursor - last_success > 2 * max(self.epoch_size or 0, CHECKED_ROWS):
+            elif cursor - last_success > (2 + bool(ties) * LONGEST_REST) * max(self.epoch_size or 0, CHECKED_ROWS):
                 raise UsageError(f"Every row of {self.reader.name} is too long or has a held-out prompt.")
         self._cursor = cursor
         return tasks, cursor
+
+    def _due(self, rows: list[NumberedRow], cursor: int, ties: Ties) -> list[NumberedRow]:
+        name, length = self.reader.dataset, self.epoch_size and len(self._dataset)
+        return [
+            row for at, row in enumerate(rows, cursor) if not (length and sits_out(ties, name, row[0], at // length))
+        ]
 
     def _rows_from(self, cursor: int) -> Iterator[NumberedRow]:
         if self._stream:

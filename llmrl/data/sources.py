@@ -53,7 +53,10 @@ def open_dataset(
     with exit_as_error("The dataset function"):
         rows = source() if callable(source) else source
     if isinstance(rows, Mapping):
-        raise UsageError(f"{name} is a dict with the keys {list(rows)}. Pass one split of it, or a list of rows.")
+        raise UsageError(
+            f"{name} is a dict with the keys {list(rows)}. Pass one split of it, or a list of rows. "
+            "For several datasets, write {name: {'train_dataset': rows, 'weight': 1}}."
+        )
     if isinstance(rows, Iterator):
         raise UsageError(f"{name} can be read only once. Pass the generator function itself, or a list of rows.")
     if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):

@@ -29,6 +29,8 @@ class TaskReader:
     prompt_template: str | None = None
     system_prompt: str | None = None
     as_chat: bool = False
+    needs_prompt: bool = True  # an agent may write its own
+    dataset: str | None = None  # its name in a mixture
     skip_long_prompts: bool = False
     needed_columns: Collection[tuple[str, str]] = ()  # each with advice for when it is missing
     tools_for: Callable[[Mapping[str, Any]], Sequence[Any]] = lambda row: ()
@@ -86,7 +88,10 @@ class TaskReader:
         if not isinstance(row, Mapping):
             raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
         picture_column = self._picture_column(row)
-        if self.prompt_template is None:
+        prompt: Prompt
+        if self.prompt_template is None and not self.needs_prompt and self.prompt_column not in row:
+            prompt, gold_reply = [{"role": "user", "content": ""}], None
+        elif self.prompt_template is None:
             column = self._prompt_column(row)
             prompt, gold_reply = layouts.without_gold_reply(layouts.as_prompt(row[column]), column)
             prompt = layouts.with_system(prompt, row, column)
@@ -110,7 +115,7 @@ class TaskReader:
         if "\boxed" in text:
             raise UsageError(r"The prompt has a backspace where \boxed was meant. In JSON or Python, write \\boxed.")
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        task = Task(number, prompt, text, (), columns, tools)
+        task = Task(number, prompt, text, (), columns, tools, dataset=self.dataset)
         if not images and self._lacks_picture(row, text):
             raise UsageError("The prompt has a place for a picture, and `image` or `images` is empty.")
         if not images or len(text) > MAX_CHARACTERS:

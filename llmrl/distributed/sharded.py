@@ -144,7 +144,7 @@ class ShardedWeights:
 
     def _gather_model(self) -> None:
         for name, weight in self._deferred.items():
-            self._whole[name].data = weight.contents.source.read(weight.dtype).to(weight.device)  # type: ignore[attr-defined]
+            self._whole[name].data = weight.contents.source.read(weight.dtype).to(weight.device)
         replace_weights(self._model, lambda name, _: self._whole[name])
         self._model_is_whole = True
 

@@ -95,7 +95,7 @@ def _open(ranks: Ranks, mesh: DeviceMesh, model: Any, files: Sequence[str]) -> I
         vars(new).update({key: mark for key, mark in vars(buffer).items() if key != "contents"})
         return new
 
-    with on_new_weight(sliced), on_new_buffer(read):
+    with on_new_weight(sliced), on_new_buffer(read):  # type: ignore[arg-type]
         yield _unread_tensors(files) if files and all(file.endswith(".safetensors") for file in files) else None
     advice = "Every machine must have the same files for it."
     require_same(ranks, {f"copy of {type(model).__name__}": digest.intdigest()}, advice)

@@ -52,6 +52,7 @@ class Request:
     pictures: tuple[Shown, ...] = ()  # in `ids`, their placeholders are `pictures.keyed`
     # The reply's start and its log-probabilities, from another rollout.
     begun: tuple[Tokens, tuple[float, ...]] = ((), ())
+    restarts: bool = False  # `ids` do not continue the last request with this key and its reply
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,19 @@ class Rollout(Protocol):
     def release(self, key: int) -> None:
         """The episode will not be continued."""
 
+    def close(self) -> None: ...
+
+
+class LocalRollout(Rollout, Protocol):
     def unfinished(self) -> list[Request]:
-        """Of a local engine: the open requests, each with what has been drawn for it, for a later rollout to finish."""
-        raise NotImplementedError
+        """The open requests, each with what has been drawn for it, for a later rollout to finish."""
+
+
+class ServedRollout(Rollout, Protocol):
+    """It outlasts a change of weights."""
 
     def confirm(self) -> None:
-        """Of a server, whose rollout outlasts a change of weights: raises unless all replies came from the policy."""
-        raise NotImplementedError
-
-    def close(self) -> None: ...
+        """Raises unless all replies so far came from the policy."""
 
 
 class Engine(Protocol):

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -45,30 +45,51 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         ) from error
 
 
-def _resolved(given: Any) -> Any:
+def resolved(given: Any) -> Any:
     target = resolve(given) if isinstance(given, str) else given
     if not callable(target):
-        raise UsageError(f"A tool or environment_factory must be a function or a class, not {target!r}.")
+        raise UsageError(f"A tool, environment_factory or agent must be a function or a class, not {target!r}.")
     return target
+
+
+def _is_pair(tool: Any) -> bool:
+    return isinstance(tool, list | tuple) and len(tool) == 2 and isinstance(tool[0], Mapping)
+
+
+def _described(tool: Any) -> tuple[dict[str, Any], Callable[..., Any]]:
+    """A function describes itself, unless it comes in a pair with a JSON schema, in OpenAI's form or MCP's."""
+    if not _is_pair(tool):
+        return _schema(function := resolved(tool)), function
+    given = tool[0].get("function", tool[0])
+    if not (isinstance(given, Mapping) and isinstance(given.get("name"), str)):
+        raise UsageError(f"A tool's schema needs a name, with a description and parameters, not {tool[0]!r:.100}.")
+    parameters = given.get("parameters") or given.get("inputSchema") or {"type": "object", "properties": {}}
+    schema = {"name": given["name"], "description": given.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": schema}, resolved(tool[1])
 
 
 class World:
     """`environment_factory` may be a dict, from which each row's `environment` column chooses."""
 
+    agent: Any = None
+    needs_prompt = True
+
     def __init__(self, tools: Any, environment_factory: Any, *, timeout: float, max_output: int) -> None:
-        listed = tools if isinstance(tools, list | tuple) else [tools] if tools else []
-        self.tools = {tool.__name__: tool for tool in map(_resolved, listed)}
+        listed = tools if isinstance(tools, list | tuple) and not _is_pair(tools) else [tools] if tools else []
+        described = [*map(_described, listed)]
+        self._tool_schemas = [schema for schema, _ in described]
+        self.tools = {schema["function"]["name"]: tool for schema, tool in described}
         if len(self.tools) < len(listed):
             raise UsageError("Two tools have the same name.")
         self.timeout, self.max_output = timeout, max_output
         named = environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
-        self.factories = {name: factory and _resolved(factory) for name, factory in named.items()}
+        self.factories = {name: factory and resolved(factory) for name, factory in named.items()}
         self.gives_rewards = self.takes_turns = False
         self._schemas = {name: self._inspect(factory) for name, factory in self.factories.items()}
 
     def _inspect(self, factory: Callable[[], Any] | None) -> list[dict[str, Any]]:
         if factory is None:
-            return [_schema(tool) for tool in self.tools.values()]
+            return self._tool_schemas
         with exit_as_error("environment_factory"):
             environment = factory()
         try:
@@ -80,7 +101,7 @@ class World:
             self.gives_rewards |= bool(methods) or any(
                 hasattr(environment, hook) for hook in ("on_reply", "get_reward")
             )
-            return [_schema(tool) for tool in (self.tools | methods).values()]
+            return [*self._tool_schemas, *map(_schema, methods.values())]
         finally:
             try:
                 with time_limit(self.timeout), exit_as_error():
@@ -91,6 +112,22 @@ class World:
     @property
     def has_tools(self) -> bool:
         return any(self._schemas.values())
+
+    @property
+    def makes_tasks(self) -> bool:
+        """Whether one prompt, or none, can give many tasks."""
+        return self.agent is not None or any(self.factories.values())
+
+    @property
+    def columns(self) -> dict[str, bool]:
+        """Those that are known to be read, each with whether it is required."""
+        return {}
+
+    @property
+    def guests(self) -> dict[str, Any]:
+        """The user's code, by name."""
+        named = {kind or "the environment": factory for kind, factory in self.factories.items()}
+        return {name: guest for name, guest in (self.tools | named | {"the agent": self.agent}).items() if guest}
 
     @property
     def outline(self) -> list[Any]:
@@ -108,9 +145,11 @@ class World:
     def schemas(self, row: Mapping[str, Any]) -> list[dict[str, Any]]:
         return self._schemas[self.kind(row)]
 
-    def take_turns(self) -> None:
+    @staticmethod
+    def take_turns(worlds: Iterable[World]) -> None:
         """From now on calls run one at a time, since one has seeded a global generator."""
-        self.takes_turns = True
+        for world in worlds:
+            world.takes_turns = True
         logger.warning(
             "An environment or tool seeds a global random generator, so calls now run one at a time, each "
             "episode with its own state of it. With a generator such as random.Random(seed) they would overlap."
@@ -154,6 +193,7 @@ class Scene:
         self._tools = world.tools
         self.worker = Worker(world.timeout)
         self.environment: Any = None
+        self.has_agent = world.agent is not None
         self.tool_calls = self.tool_failures = 0
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Waiting[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.pictures import forget_features
-from llmrl.reporting.metrics import interaction_metrics, reward_terms, scored
+from llmrl.reporting.metrics import interaction_metrics, places_by_dataset, reward_terms, scored
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
@@ -18,6 +18,7 @@ from llmrl.types import Episode, Group, Score, Task, text_of
 
 OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
 _PROMPTS_AT_ONCE = 512
+_BY_DATASET = ("eval_reward_", "eval_prompts", "eval_correct", "eval_truncated")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class EvaluationSettings:
         rollout = config.select(
             RolloutSettings,
             num_generations=config.num_generations_eval,
-            max_completion_length=config.eval_max_completion_length or config.max_completion_length,
+            max_completion_length=config.eval_length,
             temperature=config.eval_temperature,
             top_k=config.eval_top_k,
             top_p=config.eval_top_p,
@@ -51,6 +52,7 @@ class Evaluation:
     groups: Sequence[Group]
     logged: dict[str, float]
     pass_threshold: float
+    is_part: bool = False  # of a mixture's
 
     @classmethod
     def run(cls, collector: Collector, tasks: Sequence[Task], settings: EvaluationSettings) -> Evaluation:
@@ -61,7 +63,8 @@ class Evaluation:
         for start in range(0, len(tasks), size):
             seed = derive_seed(settings.seed, "evaluation", start)
             more, logged = collector.collect(tasks[start : start + size], seed, settings.rollout, Stopwatch())
-            forget_features(*each.pictures for group in more for each in (group.task, *group.episodes))
+            forget_features(*group.task.pictures for group in more)
+            forget_features(*episode.pictures for group in more for episode in group.episodes)
             groups += more
             logs.append(logged)
         means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}
@@ -96,7 +99,22 @@ class Evaluation:
         metrics |= {outcome: sum(each[outcome] for each in outcomes) / len(episodes) for outcome in OUTCOMES}
         metrics |= reward_terms(self.groups) | interaction_metrics(episodes)
         metrics |= {"prompts": len(self.groups), "completions/mean_length": fmean(e.num_actions for e in episodes)}
+        for dataset, (part, before) in self._by_dataset(baseline).items():
+            own = part.metrics(before).items()
+            metrics |= {
+                f"datasets/{dataset}/{name[5:]}": value for name, value in own if f"{name}_".startswith(_BY_DATASET)
+            }
         return {f"eval_{name}": value for name, value in (self.logged | metrics).items()}
+
+    def _by_dataset(self, baseline: Sequence[float | None] | None) -> dict[str, tuple[Evaluation, Any]]:
+        """Each one's part, with its part of the baseline."""
+        return {
+            name: (
+                Evaluation([self.groups[n] for n in places], {}, self.pass_threshold, is_part=True),
+                baseline and [baseline[n] for n in places],
+            )
+            for name, places in places_by_dataset(() if self.is_part else self.groups).items()
+        }
 
     def describe(self, title: str, baseline: Sequence[float | None] | None = None, samples: int = 3) -> Iterator[str]:
         metrics = self.metrics(baseline)
@@ -114,6 +132,9 @@ class Evaluation:
         yield f"{title}, on {len(self.groups)} held-out prompts: {', '.join(results)}"
         if baseline is not None and is_scored:
             yield f"  change on the same prompts: {estimate('reward_change', '+.3f')}"
+        for name, places in places_by_dataset(self.groups if is_scored else ()).items():
+            change = f", change {estimate(f'datasets/{name}/reward_change', '+.3f')}" if baseline is not None else ""
+            yield f"  {name}, {len(places)} prompts: reward {estimate(f'datasets/{name}/reward', '.3f')}{change}"
         # Right and wrong mean little for a reward that comes in fine shades.
         verdicts = {next(iter(score.terms.values()), None) for group in self.groups for score in group.scores}
         graded = is_scored and all(verdict is None or verdict.is_integer() for verdict in verdicts)

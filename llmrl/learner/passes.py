@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -92,6 +93,10 @@ class Passes:
     @torch.no_grad()
     def measure(self, network: Network, episodes: Sequence[Episode]) -> list[Outputs]:
         """Each episode's log-probabilities and values under `network`, on every rank."""
+        if any(episode.branches for episode in episodes):
+            parts = iter(self.measure(network, [*episode.sequences for episode in episodes]))
+            by_head = (zip(*islice(parts, len(episode.sequences))) for episode in episodes)
+            return [Outputs(*(None if head[0] is None else torch.cat(head) for head in heads)) for heads in by_head]
 
         def measure_share(micro_batches: Iterator[MicroBatch]) -> dict[int, Outputs]:
             results: dict[int, Outputs] = {}

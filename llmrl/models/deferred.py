@@ -60,7 +60,7 @@ class Deferred(Tensor):
     def of(cls, source: Source, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Deferred:
         return cls(_Contents(source), dtype or source.dtype, device or torch.device("cpu"))
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Deferred(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -157,7 +157,7 @@ def readable() -> Iterator[None]:
 
     A module's own weights are whole while it runs, since a fused kernel reads memory without calling an operator.
     """
-    set_aside: dict[nn.Module, dict[str, Deferred]] = {}
+    set_aside: dict[nn.Module, Mapping[str, Tensor]] = {}
 
     def before(module: nn.Module, _: Any) -> None:
         if own := {name: w for name, w in module.named_parameters(recurse=False) if isinstance(w, Deferred)}:

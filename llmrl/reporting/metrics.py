@@ -46,7 +46,21 @@ def rollout_metrics(groups: Sequence[Group], *, has_rewards: bool = True) -> dic
         "completions/clipped_ratio": fmean(episode.truncated for episode in episodes),
         "completions/tokens": sum(lengths),
         **interaction_metrics(episodes),
+        **{**_dataset_metrics(name, [groups[n] for n in own]) for name, own in places_by_dataset(groups).items()},
     }
+
+
+def places_by_dataset(groups: Sequence[Group]) -> dict[str, list[int]]:
+    """Empty unless the run has a mixture."""
+    names = sorted({group.task.dataset for group in groups if group.task.dataset is not None})
+    return {name: [place for place, group in enumerate(groups) if group.task.dataset == name] for name in names}
+
+
+def _dataset_metrics(name: str, groups: Sequence[Group]) -> dict[str, float | None]:
+    rewards = _reward_metrics(groups)
+    metrics = {key: rewards[key] for key in ("reward", "frac_reward_zero_std")}
+    metrics |= {"prompts": len(groups), "mean_length": fmean(e.num_actions for g in groups for e in g.episodes)}
+    return {f"datasets/{name}/{key}": value for key, value in metrics.items()}
 
 
 def interaction_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -80,4 +94,10 @@ def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
         for episode, score in zip(group.episodes, group.scores)
     ]
     pictures = {"pictures": [shown.picture.thumbnail() for shown in group.task.pictures]} if group.task.pictures else {}
-    return {"row": group.task.row, "prompt": group.opening.rendered, **pictures, "completions": completions}
+    return {
+        **({"dataset": group.task.dataset} if group.task.dataset else {}),
+        "row": group.task.row,
+        "prompt": group.opening.rendered,
+        **pictures,
+        "completions": completions,
+    }

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -43,6 +43,11 @@ class Reward:
     weight: float
     # By argument, the column that it reads in place of its namesake, and whether that column has to exist.
     pointers: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # as a config gave them
+    datasets: Collection[str] | None = None  # those of a mixture that it is for; None for all
+
+    def judges(self, dataset: str | None) -> bool:
+        return self.datasets is None or dataset in self.datasets
 
     @property
     def columns(self) -> dict[str, bool]:
@@ -72,7 +77,7 @@ def load_rewards(specs: Any, weights: Sequence[float] | None) -> list[Reward]:
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(specs)} rewards.")
     functions = [_function(spec) for spec in specs]
     rewards = [
-        Reward(_name(function), function, weight, _pointers(spec, function))
+        Reward(_name(function), function, weight, _pointers(spec, function), _options(spec))
         for spec, function, weight in zip(specs, functions, weights or [1.0] * len(specs))
     ]
     uses = Counter(reward.name for reward in rewards)
@@ -80,6 +85,10 @@ def load_rewards(specs: Any, weights: Sequence[float] | None) -> list[Reward]:
         reward if uses[reward.name] == 1 else replace(reward, name=f"{reward.name}_{number}")
         for number, reward in enumerate(rewards, 1)
     ]
+
+
+def _options(spec: Any) -> dict[str, Any]:
+    return {**(spec.get("args") or {}), "columns": spec.get("columns")} if isinstance(spec, Mapping) else {}
 
 
 def _pointers(spec: Any, function: Any) -> dict[str, tuple[str, bool]]:

@@ -25,7 +25,8 @@ type _Group = tuple[int, ...]  # places among a rank's rows
 def _place(rows: Sequence[Row]) -> str:
     task = rows[0][0]
     replies = ", ".join(repr(episode.text[: 200 if len(rows) == 1 else 60]) for _, episode in rows[:8])
-    return f"row {task.row} (prompt ending {task.rendered[-200:]!r}, answered with {replies})"
+    row = f"row {task.row}" + (f" of {task.dataset}" if task.dataset else "")
+    return f"{row} (prompt ending {task.rendered[-200:]!r}, answered with {replies})"
 
 
 def _numbers(reward: Reward, result: Any, rows: Sequence[Row]) -> list[float | None]:
@@ -163,13 +164,16 @@ class _Grading:
         return Score(sum(weighted) if weighted and index not in self._unscored else None, terms, self._extras[index])
 
     def _grade(self, groups: Sequence[_Group], *, excused: bool) -> None:
-        indices = [*group for group in groups]
-        rewards = self._scorer.rewards if groups else []
-        calls = [self._first_calls(reward, groups) for reward in rewards]
+        judged = [
+            (reward, own)
+            for reward in self._scorer.rewards
+            if (own := [group for group in groups if reward.judges(self._rows[group[0]][0].dataset)])
+        ]
+        calls = [self._first_calls(reward, own) for reward, own in judged]
         try:
-            for reward, first in zip(rewards, calls):
-                if error := self._finish_with_retries(reward, first, indices):
-                    self._group_by_group(reward, groups, error, excused=excused)
+            for (reward, own), first in zip(judged, calls):
+                if error := self._finish_with_retries(reward, first, [*group for group in own]):
+                    self._group_by_group(reward, own, error, excused=excused)
         finally:
             for call in [*first for first in calls]:
                 call.cancel()
@@ -181,7 +185,7 @@ class _Grading:
         return [self._start(reward, [*group for group in groups])]
 
     def _start(self, reward: Reward, indices: Sequence[int]) -> _Call:
-        environments = [self._environments[index] for index in indices] if self._environments else ()
+        environments = _if_any([self._environments[index] for index in indices]) if self._environments else ()
         return _Call(reward, [self._rows[index] for index in indices], environments, self._state, self._scorer.timeout)
 
     def _finish(self, reward: Reward, calls: Sequence[_Call], indices: Sequence[int]) -> Exception | None:
@@ -248,7 +252,8 @@ class Scorer:
     def head_start(self, rows: Sequence[Row], trainer_state: Any, environments: Sequence[Any]) -> HeadStart:
         """For one group, from any thread. Plain functions wait for `grade_share`: they may need the main thread."""
         is_scored = any(episode.error is None for _, episode in rows)
-        rewards = [reward for reward in self.rewards if is_scored and is_async(reward.function)]
+        own = (reward for reward in self.rewards if reward.judges(rows[0][0].dataset))
+        rewards = [reward for reward in own if is_scored and is_async(reward.function)]
         return HeadStart({r.name: _Call(r, rows, _if_any(environments), trainer_state, self.timeout) for r in rewards})
 
     def grade_share(

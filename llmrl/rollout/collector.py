@@ -1,6 +1,6 @@
 """What it takes to sample and score groups. Each rank does a share, and all get every group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,12 @@ from llmrl.types import Group, Task
 class Collector:
     sampling: Callable[[], AbstractContextManager[Sampler]]  # gives a sampler that has the current weights
     scorer: Scorer
-    world: World | None
+    worlds: Mapping[Any, World]  # by dataset
     ranks: Ranks
     trainer_state: Any
 
     def pipeline(self, settings: RolloutSettings, *, ahead: bool = False) -> Pipeline:
-        return Pipeline(self.sampling, self.scorer, self.world, self.ranks, self.trainer_state, settings, ahead=ahead)
+        return Pipeline(self.sampling, self.scorer, self.worlds, self.ranks, self.trainer_state, settings, ahead=ahead)
 
     def collect(
         self, tasks: Sequence[Task], seed: int, settings: RolloutSettings, stopwatch: Stopwatch

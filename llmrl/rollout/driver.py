@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from llmrl.calls import Pending
-from llmrl.engines.protocol import Engine, Request, Rollout, Sampling
+from llmrl.engines.protocol import Engine, LocalRollout, Request, Rollout, Sampling, ServedRollout
 
 # Calls this quick are waited for, so that their episodes rejoin the batch together and runs repeat exactly.
 _QUICK_CALL_SECONDS = 0.02
@@ -57,10 +57,10 @@ class Driver:
                 self._submit(request)
         yield
         if not self._engine.is_local:
-            self._rollout.confirm()
+            cast(ServedRollout, self._rollout).confirm()
             return
         if self._requests:
-            self._requests = {request.key: request for request in self._rollout.unfinished()}
+            self._requests = {request.key: request for request in cast(LocalRollout, self._rollout).unfinished()}
         self.close()
 
     def close(self) -> None:
@@ -95,14 +95,18 @@ class Driver:
             awaited = self._procedures[key].send(value)
         except StopIteration:
             del self._procedures[key]
-            if self._rollout is not None and key in self._submitted:
-                self._submitted.remove(key)
-                self._rollout.release(key)
-            return
+            return self._release(key)
         if isinstance(awaited, Pending):
             self._calls[key] = awaited
-        else:
-            self._submit(awaited)
+            return
+        if awaited.restarts:
+            self._release(key)
+        self._submit(awaited)
+
+    def _release(self, key: int) -> None:
+        if self._rollout is not None and key in self._submitted:
+            self._submitted.remove(key)
+            self._rollout.release(key)
 
     def _submit(self, request: Request) -> None:
         self._requests[request.key] = request

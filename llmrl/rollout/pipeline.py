@@ -7,7 +7,7 @@ ahead: their episodes and async rewards go on in a thread until the next `take`.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -41,8 +41,8 @@ class _Share:
     """This rank's groups of one batch, from their first token until they are scored."""
 
     tasks: Sequence[Task]
-    scenes: list[Scene]
-    closing: ExitStack
+    closing: ExitStack = field(default_factory=ExitStack)
+    scenes: dict[int, list[Scene]] = field(default_factory=dict)  # by place, where the task has a world
     episodes: dict[int, list[Episode]] = field(default_factory=dict)  # of the groups that have ended, by place
     head_starts: dict[int, HeadStart] = field(default_factory=dict)
 
@@ -57,6 +57,9 @@ class _Share:
     def rows(self, place: int) -> list[Row]:
         return [(episode.opening(self.tasks[place]), episode) for episode in self.episodes[place]]
 
+    def environments(self, place: int) -> list[Any]:
+        return [scene.environment for scene in self.scenes.get(place, ())] or [None] * len(self.episodes[place])
+
 
 class Pipeline:
     """Use it in a `with` block, which ends whatever is still under way. Every rank makes the same calls."""
@@ -65,7 +68,7 @@ class Pipeline:
         self,
         sampling: Callable[[], AbstractContextManager[Sampler]],
         scorer: Scorer,
-        world: World | None,
+        worlds: Mapping[Any, World],
         ranks: Ranks,
         trainer_state: Any,
         settings: RolloutSettings,
@@ -73,7 +76,7 @@ class Pipeline:
         ahead: bool,
     ) -> None:
         """With `ahead`, async rewards are called for each group as it ends, and not once for the batch."""
-        self._sampling, self._scorer, self._world, self._ranks = sampling, scorer, world, ranks
+        self._sampling, self._scorer, self._worlds, self._ranks = sampling, scorer, worlds, ranks
         self._state, self._settings, self._is_ahead = trainer_state, settings, ahead
         self._batches: deque[tuple[Sequence[Task], int]] = deque()
         self._shares: deque[_Share] = deque()  # of the batches that have begun
@@ -128,11 +131,10 @@ class Pipeline:
         try:
             self._play(sampler)
         except GlobalsSeeded as seeded:
-            assert self._world is not None
             self._abandon(GlobalsSeeded, seeded, None)
             if self._is_ahead:
                 raise _cannot_overlap() from None
-            self._world.take_turns()
+            World.take_turns(self._worlds.values())
             self._play(sampler)
 
     def _play(self, sampler: Sampler) -> None:
@@ -155,31 +157,35 @@ class Pipeline:
     @contextmanager
     def _watching_globals(self) -> Iterator[None]:
         """Only while this thread drives. At other times it may seed them itself."""
-        self._was_seeded = bool if self._world is None else watch_for_seeding()
+        self._was_seeded = watch_for_seeding() if self._worlds else bool
         try:
             yield
         finally:
             self._was_seeded = bool
 
     def _begin(self, sampler: Sampler, driver: Driver, tasks: Sequence[Task], seed: int) -> None:
-        size, share = self._settings.num_generations, _Share(self._ranks.share(tasks), [], ExitStack())
+        size, share = self._settings.num_generations, _Share(self._ranks.share(tasks))
         self._shares.append(share)
-        if self._world is not None:
-            if self._is_ahead and self._world.takes_turns:
+        for dataset, world in self._worlds.items():
+            if self._is_ahead and world.takes_turns:
                 raise _cannot_overlap()
-            scenes = self._world.scenes(len(share.tasks) * size, lambda: self._was_seeded())
-            share.scenes = share.closing.enter_context(scenes)
+            places = [place for place, task in enumerate(share.tasks) if task.dataset == dataset]
+            scenes = share.closing.enter_context(world.scenes(len(places) * size, lambda: self._was_seeded()))
+            share.scenes |= zip(places, map(list, batched(scenes, size)))
         # Another thread cannot copy the state while this one changes it.
         state = own_copy(self._state) if self._is_ahead and self._scorer.reads_state else None
         for place, number in enumerate(self._ranks.share(range(len(tasks)))):
-            own_scenes = share.scenes[place * size : (place + 1) * size]
-            on_end = partial(self._end_group, share, place, own_scenes, state)
-            sampler.add_group(driver, share.tasks[place], derive_seed(seed, number), self._settings, own_scenes, on_end)
+            task, own, on_end = (
+                share.tasks[place],
+                share.scenes.get(place, []),
+                partial(self._end_group, share, place, state),
+            )
+            sampler.add_group(driver, task, derive_seed(seed, number), self._settings, own, on_end)
 
-    def _end_group(self, share: _Share, place: int, scenes: list[Scene], state: Any, episodes: list[Episode]) -> None:
+    def _end_group(self, share: _Share, place: int, state: Any, episodes: list[Episode]) -> None:
         share.episodes[place] = episodes
         if self._is_ahead:
-            start = self._scorer.head_start(share.rows(place), state, [scene.environment for scene in scenes])
+            start = self._scorer.head_start(share.rows(place), state, share.environments(place))
             share.head_starts[place] = start
             share.closing.callback(start.cancel)
 
@@ -196,7 +202,7 @@ class Pipeline:
         return [share.episodes[place] for place in places], self._scorer.grade_share(
             [*share.rows(place) for place in places],
             self._state,
-            [scene.environment for scene in share.scenes],
+            [*share.environments(place) for place in places],
             group_size=size,
             total=batch_size * size,
             head_starts=[start for _, start in sorted(share.head_starts.items())],

@@ -14,6 +14,7 @@ from llmrl.errors import UsageError
 from llmrl.rollout.driver import Driver, Procedure
 from llmrl.rollout.episodes import Limits, Play
 from llmrl.types import Episode, Task
+lazy from llmrl.rollout.agent import AgentPlay
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ class Sampler:
         ended: dict[int, Episode] = {}
 
         def procedure(sample: int, key: int) -> Procedure:
-            play = Play(key, task, self._chat, self.stop_ids, limits)
-            episode = yield from play.run(seed, sample, scenes[sample] if scenes else None)
+            scene: Any = scenes[sample] if scenes else None
+            play = (AgentPlay if scene and scene.has_agent else Play)(key, task, self._chat, self.stop_ids, limits)
+            episode = yield from play.run(seed, sample, scene)
             # Greedy tokens are scored at temperature 1.
             ended[sample] = replace(episode, temperature=settings.temperature or 1.0)
             if len(ended) == settings.num_generations:

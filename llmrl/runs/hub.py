@@ -1,6 +1,7 @@
 """Uploads a trained model to the Hugging Face Hub."""
 
 from pathlib import Path
+from typing import Any
 
 import httpx2
 from huggingface_hub import HfApi
@@ -35,7 +36,7 @@ class Repository:
             api = HfApi(token=self._token)
             # transformers would open an earlier upload's single file, and pass over the index of several.
             stale = "model.safetensors" if (folder / "model.safetensors.index.json").exists() else None
-            files = {"folder_path": folder, "delete_patterns": stale}
+            files: dict[str, Any] = {"folder_path": folder, "delete_patterns": stale}
             return api.upload_folder(repo_id=self.name, commit_message=message, **files).commit_url
         except _FAILURES as error:
             raise RunError(

@@ -58,26 +58,22 @@ def data_identity(train_fingerprint: str, eval_tasks: Sequence[Task], tokenizer:
     }
 
 
-def code_identity(rewards: Sequence[Reward], specs: Any, world: World | None) -> Inputs:
-    """`specs` are the rewards as the user gave them."""
-    listed = specs if isinstance(specs, list | tuple) else [specs]
-    options = [
-        {**(spec.get("args") or {}), "columns": spec.get("columns")} if isinstance(spec, Mapping) else {}
-        for spec in listed
-    ]
-    guests = (
-        [*world.tools.items(), *((kind or "the environment", f) for kind, f in world.factories.items())]
-        if world
-        else []
-    )
+def code_identity(rewards: Sequence[Reward], worlds: Mapping[Any, World]) -> Inputs:
+    """`worlds` is by dataset, which is None where there is only one."""
+    guests = {
+        f"{dataset}/{name}" if dataset else name: guest
+        for dataset, world in worlds.items()
+        for name, guest in world.guests.items()
+    }
+    outlines = {dataset: world.outline for dataset, world in worlds.items()}
     return {
         "reward_funcs": {
             _REWARD_NAMES: digest([reward.name for reward in rewards]),
-            **{**outline(reward.name, reward.function, given) for reward, given in zip(rewards, options)},
+            **{**outline(reward.name, reward.function, reward.options) for reward in rewards},
         },
         "tools": {
-            "tools or environment_factory": digest(world and world.outline),
-            **{**outline(name, guest, {}) for name, guest in guests if guest},
+            "tools or environment_factory": digest(outlines.get(None, outlines or None)),
+            **{**outline(name, guest, {}) for name, guest in guests.items()},
         },
     }
 

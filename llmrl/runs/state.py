@@ -1,12 +1,13 @@
 """The JSON part of a checkpoint: how far the run has come, and which run it is."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llmrl.errors import UsageError
 from llmrl.runs.files import MANIFEST, find_damage, read_manifest
+lazy from llmrl.types import Cursor
 
 FORMAT_VERSION = 3
 STATE_FILE, OPTIMIZER_FILE = "llmrl_state.json", "optimizer.safetensors"
@@ -27,10 +28,11 @@ class Position:
 
     beta: float
     step: int = 0
-    cursor: int = 0  # rows drawn from the dataset
+    cursor: Cursor = 0
     baseline: list[float | None] | None = None  # each held-out prompt's reward before training
     best_reward: float | None = None
     evaluated_step: int | None = None
+    ties: dict[str, list[int]] = field(default_factory=dict)  # for draw_by_signal
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,10 @@ def _pictures(experience: Experience) -> Iterator[Finding]:
 
 def _gold_answers(trainer: Trainer) -> Iterator[Finding]:
     """Offers each row's gold answer as the reply, to every reward that reads one."""
-    tasks, _ = trainer.schedule.draw(0, min(_GOLD_ROWS, trainer.survey.rows))
+    drawn, _ = trainer.schedule.draw(0, min(_GOLD_ROWS, trainer.survey.rows))
     for reward in trainer.rewards:
-        if (column := gold_column(reward, tasks[0])) is None:
+        tasks = list({(task.dataset, task.row): task for task in drawn if reward.judges(task.dataset)}.values())
+        if not tasks or (column := gold_column(reward, tasks[0])) is None:
             continue
         rows = [(task, written_reply(task, str(task.columns[column]), trainer.processing_class)) for task in tasks]
         scores, _ = Scorer([replace(reward, weight=1.0)], trainer.args.reward_timeout, 1.0).score(rows, trainer.state)
@@ -94,21 +95,22 @@ def _gold_answers(trainer: Trainer) -> Iterator[Finding]:
         if refused:
             text += f" It refuses row {refused[0].row}'s, {refused[0].columns[column]!r:.100}."
         # A user's own reward may rightly ask for more than the bare answer.
-        hopeless = len(refused) == len(tasks) and reward.name in built_in.__all__
+        hopeless = len(refused) == len(tasks) and reward.name.rpartition("/")[2] in built_in.__all__
         yield Finding("FAIL" if hopeless else "warn" if refused else "ok", text)
 
 
 def _cheats(trainer: Trainer, experience: Experience) -> Iterator[Finding]:
     groups = experience.groups[:_CHEATED_ROWS]
     trials = [Trial(group.opening, [episode for episode in group.episodes if not episode.error]) for group in groups]
-    if not any(episode.interaction for episode in groups[0].episodes):
+    if not any(group.episodes[0].interaction for group in groups):
         more, _ = trainer.schedule.draw(experience.cursor, _CHEATED_ROWS - len(trials))
-        trials = list({trial.task.row: trial for trial in [*map(Trial, more), *trials]}.values())
+        trials = list({(trial.task.dataset, trial.task.row): trial for trial in [*map(Trial, more), *trials]}.values())
     args = trainer.args
-    cheater = Cheater(trials, trainer.processing_class, trainer.state, args.reward_timeout, args.pass_threshold)
     for reward in trainer.rewards:
+        own = [trial for trial in trials if reward.judges(trial.task.dataset)]
         # One that needs the environments judges what was done there, not what the reply says.
-        if reward.weight and not declared_arguments(reward.function)[0].get("environments"):
+        if own and reward.weight and not declared_arguments(reward.function)[0].get("environments"):
+            cheater = Cheater(own, trainer.processing_class, trainer.state, args.reward_timeout, args.pass_threshold)
             yield from cheater.findings(reward)
 
 

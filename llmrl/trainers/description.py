@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from llmrl.config import TrainingConfig
+from llmrl.config.mixture import is_mixture
 from llmrl.data.files import is_file_list
 from llmrl.data.schedule import Survey
 from llmrl.references import describe
@@ -20,6 +21,13 @@ def recorded(given: Any) -> Any:
 
 
 def recorded_rows(rows: Any) -> Any:
+    if is_mixture(rows):
+        return {
+            name: {key: (recorded_rows if key.endswith("_dataset") else recorded)(each) for key, each in part.items()}
+            for name, part in rows.items()
+        }
+    if isinstance(rows, dict):
+        return {name: recorded_rows(each) for name, each in rows.items()}
     return "<rows, passed in Python>" if isinstance(rows, list | tuple) and not is_file_list(rows) else recorded(rows)
 
 

@@ -1,20 +1,18 @@
 """Everything about a run that can be opened and checked before any weights load."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from llmrl.algorithms.algorithm import Setup
-from llmrl.algorithms.hooks import ADVANTAGE_ARGUMENTS, AdvantageHook, LossHook
+from llmrl.algorithms.hooks import AdvantageHook, LossHook
 from llmrl.algorithms.teacher import teacher_source
 from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
-from llmrl.data.layouts import CONVERSATION_COLUMNS
-from llmrl.data.pictures import PICTURE_COLUMNS
-from llmrl.data.schedule import Schedule, is_stream, read_tasks
-from llmrl.data.sources import folders_of, open_dataset
+from llmrl.config.mixture import Part, is_mixture, naming, read_mixture
+from llmrl.data.mixture import Mixture
+from llmrl.data.schedule import Schedule
 from llmrl.data.tasks import TaskReader
-from llmrl.data.templates import template_fields
 from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
@@ -22,13 +20,16 @@ from llmrl.models.loading import ModelSource
 from llmrl.models.probe import context_length
 from llmrl.models.vision.processor import reads_pictures
 from llmrl.models.vision.sight import NOT_FOR_CRITIC_MODEL, NOT_WHEN_SHARDED
-from llmrl.rewards.loading import load_rewards
+from llmrl.rewards.loading import Reward, load_rewards
 from llmrl.rewards.scoring import Scorer
-from llmrl.seeds import derive_seed, seeded_globals
+from llmrl.trainers.task_set import TaskSet
 from llmrl.types import Task
+lazy from llmrl.envs.agents.world import AgentWorld
 
 
 class Inputs:
+    """A run has one task set, named None, or one for each dataset of a mixture."""
+
     def __init__(
         self,
         model: Any,
@@ -38,37 +39,60 @@ class Inputs:
         tools: Any = None,
         environment_factory: Any = None,
         *,
+        agent: Any = None,
+        train_dataset: Any = None,
         advantage_func: Any = None,
         loss_func: Any = None,
         teacher_model: Any = None,
     ) -> None:
+        """`train_dataset` is needed here only if it is a mixture."""
         self._config = config
+        self._parts = read_mixture(train_dataset, config) if is_mixture(train_dataset) else {}
         self.source = ModelSource(model, config.loading_kwargs)
         tokenizer = self.source.tokenizer(processing_class)
         processor = self.source.processor(processing_class, config.image_processor_kwargs)
         self.chat = ChatFormat(tokenizer, config.chat_template_kwargs, processor)
-        self.rewards = load_rewards(reward_funcs, config.reward_weights)
-        self.world = None
-        if tools or environment_factory:
-            self.world = World(
-                tools, environment_factory, timeout=config.tool_timeout, max_output=config.max_tool_output
-            )
-            if self.world.has_tools:
-                self.chat.require_tools()
-        self._has_environment = environment_factory is not None
-        has_rewards = bool(self.rewards or (self.world and self.world.gives_rewards))
         self.teacher = None
         if teacher_model is not None:
             self.teacher = teacher_source(teacher_model, self.source, self.chat.tokenizer, config.trust_kwargs)
             self.teacher.processor(processing_class, config.image_processor_kwargs)
-        elif not has_rewards:
-            raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")
-        self.setup = Setup(AdvantageHook.of(advantage_func), LossHook.of(loss_func), bool(self.teacher), has_rewards)
-        self.scorer = Scorer(self.rewards, config.reward_timeout, config.max_reward_failure_rate)
 
-    @property
-    def eval_length(self) -> int:
-        return self._config.eval_max_completion_length or self._config.max_completion_length
+        parts: Mapping[Any, Part] = self._parts or {None: Part(1, {}, {}, config)}
+        self.rewards = _load_rewards(reward_funcs, config, parts)
+        self.scorer = Scorer(self.rewards, config.reward_timeout, config.max_reward_failure_rate)
+        contexts = (context_length(source.config) for source in (self.source, self.teacher) if source)
+        context, advantages = min(filter(None, contexts), default=None), AdvantageHook.of(advantage_func)
+        reader = TaskReader("", self.chat, context, config.max_completion_length, picture_refusal=self._picture_refusal)
+        guests = {"tools": tools, "environment_factory": environment_factory, "agent": agent}
+        self._sets: dict[Any, TaskSet] = {}
+        for name, part in parts.items():
+            with naming(name):
+                world = self._world(part.config, **{role: part.inputs.get(role, own) for role, own in guests.items()})
+                rewards = [reward for reward in self.rewards if reward.judges(name)]
+                self._sets[name] = TaskSet(name, part.config, rewards, world, advantages, reader)
+        self.worlds = {name: each.world for name, each in self._sets.items() if each.world}
+        self.setup = Setup(advantages, LossHook.of(loss_func), bool(self.teacher), self._has_rewards())
+
+    def _world(self, config: TrainingConfig, tools: Any, environment_factory: Any, agent: Any) -> World | None:
+        if agent is not None:
+            if tools or environment_factory:
+                raise UsageError("An agent runs its own loop and tools. Leave out tools and environment_factory.")
+            return AgentWorld(agent, timeout=config.tool_timeout)
+        if not (tools or environment_factory):
+            return None
+        world = World(tools, environment_factory, timeout=config.tool_timeout, max_output=config.max_tool_output)
+        if world.has_tools:
+            self.chat.require_tools()
+        return world
+
+    def _has_rewards(self) -> bool:
+        """Only a teacher can do without, and then for every dataset or none."""
+        sets = self._sets.values()
+        lacking = [each.name for each in sets if not (each.rewards or (each.world and each.world.gives_rewards))]
+        if lacking and (self.teacher is None or len(lacking) < len(sets)):
+            with naming(lacking[0]):
+                raise UsageError("No reward was given. Set reward_funcs to a function, a built-in or a reward model.")
+        return not lacking
 
     @property
     def _picture_refusal(self) -> str | None:
@@ -82,86 +106,47 @@ class Inputs:
             return "There is a picture, and teacher_model reads text alone."
         return NOT_WHEN_SHARDED if self.teacher and Ranks.join().shards else None
 
-    def _open(self, source: Any, name: str, split: str, streaming: bool) -> tuple[Any, TaskReader]:
-        config = self._config
-        pointing = "To point it at another column, use `columns` beside its `name`."
-        columns = [
-            (name, required, f"The reward {reward.name} reads it. {pointing}")
-            for reward in self.rewards
-            for name, required in reward.columns.items()
-        ]
-        if (hook := self.setup.advantage_func) and name == "train_dataset":
-            advice = f"{hook} reads it, since it is none of {', '.join(ADVANTAGE_ARGUMENTS)}."
-            columns += [(*column, advice) for column in hook.other_arguments(ADVANTAGE_ARGUMENTS).items()]
-        contexts = (context_length(source.config) for source in (self.source, self.teacher) if source)
-        wanted = {
-            config.prompt_column,
-            *CONVERSATION_COLUMNS,
-            *(PICTURE_COLUMNS if self.chat.reads_pictures else ()),
-            *template_fields(config.prompt_template or ""),
-            *(name for name, _, _ in columns),
-        }
-        rows = open_dataset(
-            source,
-            name,
-            subset=config.dataset_config,
-            split=split,
-            streaming=streaming,
-            text_column=config.prompt_column,
-            wanted=wanted,
-        )
-        return rows, TaskReader(
-            source if isinstance(source, str) else name,
-            self.chat,
-            min(filter(None, contexts), default=None),
-            config.max_completion_length,
-            prompt_column=config.prompt_column,
-            prompt_template=config.prompt_template,
-            system_prompt=config.system_prompt,
-            as_chat=config.as_chat or self.world is not None,
-            skip_long_prompts=config.skip_long_prompts,
-            needed_columns=[(name, advice) for name, required, advice in columns if required],
-            tools_for=self.world.schemas if self.world else lambda row: (),
-            folders=folders_of(source),
-            picture_refusal=self._picture_refusal,
-        )
+    def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule | Mixture:
+        if not self._parts:
+            return self._sets[None].schedule(train_dataset, hold_out=hold_out)
+        schedules = {}
+        for name, part in self._parts.items():
+            rows, holds_out = part.inputs.get("train_dataset"), part.inputs.get("eval_dataset") is None
+            if part.weight or holds_out:
+                with naming(name):
+                    schedules[name] = self._sets[name].schedule(rows, hold_out=hold_out and holds_out)
+        return Mixture(schedules, self._parts)
 
-    def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule:
-        if train_dataset is None and self._has_environment:
-            train_dataset, hold_out = self._blank_rows, False
-        if train_dataset is None:
-            raise UsageError("No train_dataset was given. Set it to a file, a hub name or a list of rows.")
-        config = self._config
-        rows, reader = self._open(train_dataset, "train_dataset", config.dataset_train_split, config.dataset_streaming)
-        holdout = (config.eval_size or 0) if hold_out else 0
-        if holdout:
-            reader = replace(reader, max_completion_length=max(config.max_completion_length, self.eval_length))
-        # A generator that draws from the global streams then holds out the same rows at each start.
-        with seeded_globals(derive_seed("holdout")):
-            return Schedule(
-                rows,
-                reader,
-                seed=config.seed,
-                shuffle=config.shuffle_dataset,
-                holdout=holdout,
-                prompts_are_tasks=not self._has_environment,
-            )
-
-    def _blank_rows(self) -> Iterator[dict[str, Any]]:
-        """For an environment whose reset writes the whole prompt."""
-        for _ in range(self._config.eval_size or 1):
-            yield {self._config.prompt_column: [{"role": "user", "content": ""}]}
-
-    def eval_tasks(self, eval_dataset: Any, schedule: Schedule | None = None, *, whole: bool = False) -> list[Task]:
+    def eval_tasks(
+        self, eval_dataset: Any, schedule: Schedule | Mixture | None = None, *, whole: bool = False
+    ) -> list[Task]:
         """Those of `eval_dataset` or, without one, the rows that `schedule` holds out.
 
         With `whole`, `eval_size` limits only a stream.
         """
+        if not (self._parts or isinstance(schedule, Mixture)):
+            return self._sets[None].eval_tasks(eval_dataset, schedule, whole=whole)
         if eval_dataset is None:
-            if schedule is None or schedule.held_out or not (self._has_environment and self._config.eval_size):
-                return schedule.held_out if schedule else []
-            eval_dataset = self._blank_rows
-        rows, reader = self._open(eval_dataset, "eval_dataset", self._config.dataset_test_split, False)
-        limit = None if whole and not is_stream(rows) else self._config.eval_size
-        with seeded_globals(derive_seed("holdout")):
-            return read_tasks(rows, replace(reader, max_completion_length=self.eval_length), limit)
+            eval_dataset = {name: part.inputs.get("eval_dataset") for name, part in self._parts.items()}
+        if not (isinstance(eval_dataset, Mapping) and eval_dataset.keys() <= self._parts.keys()):
+            raise UsageError(f"With several datasets, give eval_dataset by name, of {', '.join(self._parts)}.")
+        schedules, tasks = schedule.schedules if isinstance(schedule, Mixture) else {}, []
+        for name, rows in eval_dataset.items():
+            with naming(name):
+                tasks += self._sets[name].eval_tasks(rows, schedules.get(name), whole=whole)
+        return tasks
+
+
+def _load_rewards(specs: Any, config: TrainingConfig, parts: Mapping[Any, Part]) -> list[Reward]:
+    """The top level's are loaded once, for all the datasets that have none of their own."""
+    sharing = [
+        n for n, part in parts.items() if "reward_funcs" not in part.inputs and "reward_weights" not in part.options
+    ]
+    shared = load_rewards(specs, config.reward_weights) if sharing else []
+    rewards = shared if len(sharing) == len(parts) else [replace(reward, datasets=sharing) for reward in shared]
+    for name, part in parts.items():
+        if name not in sharing:
+            with naming(name):
+                own = load_rewards(part.inputs.get("reward_funcs", specs), part.config.reward_weights)
+            rewards += [replace(reward, name=f"{name}/{reward.name}", datasets=[name]) for reward in own]
+    return rewards

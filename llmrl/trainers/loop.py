@@ -1,5 +1,6 @@
 """The training loop. A step goes from tasks to groups, to targets, to new weights."""
 
+import math
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -14,9 +15,11 @@ import torch
 from llmrl.algorithms import Algorithm
 from llmrl.algorithms.objective import combine
 from llmrl.config import TrainingConfig
+from llmrl.data.mixture import Mixture
 from llmrl.data.schedule import Schedule
+from llmrl.data.ties import after_groups
 from llmrl.distributed.ranks import Ranks
-from llmrl.errors import HookError, RunError
+from llmrl.errors import HookError, RunError, UsageError
 from llmrl.evaluation.results import Evaluation, EvaluationSettings
 from llmrl.reporting.metrics import rollout_metrics
 from llmrl.rollout.collector import Collector
@@ -28,7 +31,7 @@ from llmrl.seeds import derive_seed, seeded_globals
 from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.trainers.supply import Supply
-from llmrl.types import Group, Target, Task
+from llmrl.types import Cursor, Group, Target, Task
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,18 @@ class Experience:
 
     groups: list[Group]
     targets: list[Target]
-    cursor: int
+    cursor: Cursor
     metrics: dict[str, Any]
     stopwatch: Stopwatch
     started: float
+
+
+def steps_for(schedule: Schedule | Mixture, config: TrainingConfig) -> int:
+    if config.max_steps is not None:
+        return config.max_steps
+    if schedule.epoch_size is None:
+        raise UsageError(f"{schedule.name} is a stream of unknown length, so set max_steps.")
+    return math.ceil(config.num_train_epochs * schedule.epoch_size / config.prompts_per_step)
 
 
 class _CutShort(HookError):
@@ -54,7 +65,7 @@ class Loop:
     session: Session
     algorithm: Algorithm
     ranks: Ranks
-    schedule: Schedule
+    schedule: Schedule | Mixture
     collector: Collector
     eval_tasks: Sequence[Task]
     callbacks: Callbacks
@@ -102,8 +113,9 @@ class Loop:
     def _supply(self, max_staleness: int) -> Iterator[Supply]:
         config, on_ranks = self.config, self.ranks.together if self.rows_repeat else self.ranks.on_main
 
-        def draw(cursor: int) -> tuple[list[Task], int]:
-            return on_ranks(partial(self.schedule.draw, cursor, config.prompts_per_step))
+        def draw(position: Position) -> tuple[list[Task], Cursor]:
+            ties = position.ties if self.algorithm.draws_by_signal else None
+            return on_ranks(partial(self.schedule.draw, position.cursor, config.prompts_per_step, ties))
 
         with self.collector.pipeline(config.select(RolloutSettings), ahead=max_staleness > 0) as pipeline:
             yield Supply(pipeline, draw, self._is_finished, config.seed, max_staleness)
@@ -141,7 +153,8 @@ class Loop:
         metrics |= {"completions/trained": len(targets), **estimates}
         if config.max_staleness:
             metrics["staleness"] = staleness
-        if (skipped := cursor - position.cursor - len(sampled)) or config.skip_long_prompts:
+        rows = self.schedule.rows_drawn(cursor) - self.schedule.rows_drawn(position.cursor)
+        if (skipped := rows - len(sampled)) or config.skip_long_prompts:
             metrics["rows_skipped"] = skipped
         metrics |= {name: value for name, value in logged.items() if name not in metrics}
         return Experience(sampled, targets, cursor, metrics, stopwatch, started)
@@ -155,6 +168,9 @@ class Loop:
         metrics |= {"step": step, **stopwatch.metrics(time.perf_counter() - experience.started)}
         beta = self.algorithm.next_beta(beta, updated.get("kl_per_reply"))
         position = replace(position, step=step, cursor=experience.cursor, beta=beta)
+        if self.algorithm.draws_by_signal:
+            epoch_of = partial(self.schedule.epoch_of, cursor=position.cursor)
+            position = replace(position, ties=after_groups(position.ties, experience.groups, epoch_of))
         if failure is not None:
             cut = _CutShort(f"{failure} Step {step} ended there, with {updated['updates']} of its updates made.")
             cut.step = position, metrics
@@ -199,7 +215,7 @@ class Loop:
         # Resampling uses up the epochs in fewer steps than planned.
         epochs = self.schedule.epochs(position.cursor)
         out_of_rows = self.config.max_steps is None and epochs >= self.config.num_train_epochs
-        return out_of_rows or position.step >= self.schedule.total_steps(self.config)
+        return out_of_rows or position.step >= steps_for(self.schedule, self.config)
 
     def evaluate(self, tasks: Sequence[Task]) -> Evaluation:
         config, setup = self.config, self.algorithm.setup

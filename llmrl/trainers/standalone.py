@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerState
 
 from llmrl.config import TrainingConfig
+from llmrl.config.mixture import is_mixture
 from llmrl.distributed.ranks import Ranks
 from llmrl.errors import UsageError
 from llmrl.evaluation.results import Evaluation, EvaluationSettings
@@ -19,18 +20,18 @@ def evaluate_model(
 ) -> Evaluation:
     """On `eval_dataset` or, without one, on the rows that a run with this config holds out."""
     ranks = Ranks.join()
-    inputs = Inputs(model, config, **arguments)
-    if eval_dataset is None and not config.eval_size:
+    inputs = Inputs(model, config, train_dataset=train_dataset, **arguments)
+    holds_out = eval_dataset is None and (config.eval_size or is_mixture(train_dataset))
+    schedule = inputs.schedule(train_dataset, hold_out=True) if holds_out else None
+    if not (tasks := inputs.eval_tasks(eval_dataset, schedule)):
         raise UsageError("There is nothing to evaluate on. Give eval_dataset, or train_dataset and eval_size.")
-    schedule = inputs.schedule(train_dataset, hold_out=True) if eval_dataset is None else None
-    tasks = inputs.eval_tasks(eval_dataset, schedule)
     generator = RolloutGenerator(
         inputs.source,
         inputs.chat.tokenizer,
         precision=config.precision,
         max_cache_tokens=config.max_cache_tokens,
         chat_template_kwargs=config.chat_template_kwargs,
-        max_length=max(len(task.prompt_ids) for task in tasks) + inputs.eval_length,
+        max_length=max(len(task.prompt_ids) for task in tasks) + config.eval_length,
     )
-    collector = Collector(lambda: nullcontext(generator.sampler), inputs.scorer, inputs.world, ranks, TrainerState())
+    collector = Collector(lambda: nullcontext(generator.sampler), inputs.scorer, inputs.worlds, ranks, TrainerState())
     return Evaluation.run(collector, tasks, EvaluationSettings.of(config))

@@ -8,14 +8,14 @@ from llmrl.rollout.pipeline import Pipeline
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.runs.state import Position
 from llmrl.session import rollout_seed
-from llmrl.types import Group, Task
+from llmrl.types import Cursor, Group, Task
 
 
 @dataclass(frozen=True)
 class Delivery:
     groups: list[Group]
     logged: dict[str, float]  # by the rewards
-    cursor: int  # after its rows
+    cursor: Cursor  # after its rows
     staleness: int  # steps that have finished since it began
 
 
@@ -28,11 +28,11 @@ class Supply:
     """
 
     pipeline: Pipeline
-    draw: Callable[[int], tuple[list[Task], int]]  # a batch from a cursor on, and the cursor after it
+    draw: Callable[[Position], tuple[list[Task], Cursor]]  # the batch that starts there, and the cursor after it
     is_finished: Callable[[Position], bool]
     seed: int
     max_staleness: int
-    _drawn: deque[tuple[int, int]] = field(default_factory=deque)  # each batch's first step, and the cursor after it
+    _drawn: deque[tuple[int, Cursor]] = field(default_factory=deque)  # each batch's first step, and the cursor after it
 
     def take(self, position: Position, attempt: int, stopwatch: Stopwatch) -> Delivery:
         """The batch that starts at `position`. Each step takes at least one, so none outstays `max_staleness`."""
@@ -41,7 +41,7 @@ class Supply:
             due = replace(position, step=position.step + len(drawn), cursor=drawn[-1][1] if drawn else position.cursor)
             if drawn and self.is_finished(due):
                 break
-            tasks, cursor = self.draw(due.cursor)
+            tasks, cursor = self.draw(due)
             self.pipeline.add(tasks, rollout_seed(self.seed, due.step, attempt))
             drawn.append((position.step, cursor))
         first_step, cursor = drawn.popleft()

@@ -42,7 +42,7 @@ from llmrl.session import Session
 from llmrl.trainers.callbacks import Callbacks
 from llmrl.trainers.description import recorded, recorded_rows, summary
 from llmrl.trainers.inputs import Inputs
-from llmrl.trainers.loop import Loop
+from llmrl.trainers.loop import Loop, steps_for
 
 # TRL scripts often pass these with the values that switch them off.
 _IDLE_IN_TRL = {"reward_processing_classes": None, "optimizers": (None, None), "rollout_func": None}
@@ -78,12 +78,14 @@ class Trainer:
         reward_funcs: One reward or a list: functions, reward models, or their names.
         args: The settings. `GRPOTrainer` also takes a `trl.GRPOConfig`.
         train_dataset: A `Dataset`, an `IterableDataset`, a list of dicts, a generator function, a file or a hub name.
+            Or several, as a dict of each one's settings by name.
         eval_dataset: The same, evaluated before and after training.
         processing_class: The tokenizer; the model's own if unset.
         peft_config: An adapter to add, in place of the one that `use_peft` describes.
         callbacks: transformers' `TrainerCallback`s.
-        tools: Typed functions with docstrings, which the model may call.
+        tools: Typed functions with docstrings, or pairs of a JSON schema and a function, which the model may call.
         environment_factory: Makes an environment for each episode.
+        agent: A program that runs one episode against an OpenAI-compatible address, and may return its reward.
         advantage_func: Gives the advantages of a group's episodes, in place of the config's estimator.
         loss_func: Gives a loss term for each action, in place of the clipped surrogate.
         teacher_model: A frozen model to distil from. Rewards are then optional.
@@ -105,6 +107,7 @@ class Trainer:
         tools: list[Any] | None = None,
         environment_factory: Any = None,
         *,
+        agent: Any = None,
         advantage_func: Any = None,
         loss_func: Any = None,
         teacher_model: Any = None,
@@ -124,10 +127,13 @@ class Trainer:
         args = _with_quantization(args, quantization_config)
         # Whatever can be refused without the weights is, before they load.
         self.ranks = ranks = Ranks.join()
-        redacted([args.model_init_kwargs, reward_funcs])  # From here on, no message shows their secrets.
+        redacted(
+            [args.model_init_kwargs, reward_funcs, recorded_rows(train_dataset)]
+        )  # From here on, no message shows their secrets.
         require_installed(args.report_to)
-        method = {"advantage_func": advantage_func, "loss_func": loss_func, "teacher_model": teacher_model}
-        inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory, **method)
+        named = {"advantage_func": advantage_func, "loss_func": loss_func, "teacher_model": teacher_model}
+        named |= {"agent": agent, "train_dataset": train_dataset}
+        inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory, **named)
         self._inputs, setup = inputs, inputs.setup
         schedule = inputs.schedule(train_dataset, hold_out=eval_dataset is None)
         eval_tasks = inputs.eval_tasks(eval_dataset, schedule)
@@ -140,10 +146,12 @@ class Trainer:
         args = _with_defaults(args, has_reward_model=has_reward_model)
         algorithm = algorithm_for(args, setup)
         algorithm.check()
+        if algorithm.draws_by_signal and not schedule.has_epochs:
+            raise UsageError(f"draw_by_signal needs rows that come round again, and {schedule.name} is a stream.")
         if not eval_tasks and (args.eval_steps or args.keep_best):
             raise UsageError("eval_steps and keep_best need held-out prompts. Give eval_dataset, or set eval_size.")
         longest_prompt = max(*self.survey.lengths, *(len(task.prompt_ids) for task in eval_tasks), 0)
-        total_steps = schedule.total_steps(args)
+        total_steps = steps_for(schedule, args)
 
         self.session = session = Session(
             inputs.source,
@@ -153,7 +161,7 @@ class Trainer:
             loss_func=setup.loss_func,
             teacher_model=inputs.teacher,
             algorithm=algorithm,
-            max_length=longest_prompt + max(args.max_completion_length, inputs.eval_length),
+            max_length=longest_prompt + max(args.max_completion_length, args.eval_length),
         )
         self.model, self.processing_class = session.model, session.processing_class
         self.args = args = replace(args, learning_rate=session.learning_rate)
@@ -163,7 +171,7 @@ class Trainer:
         self._callbacks = Callbacks(
             callbacks or [], args, given, self.state, self.model, self.processing_class, session.optimizer, ranks
         )
-        collector = Collector(session.sampling, inputs.scorer, inputs.world, ranks, self.state)
+        collector = Collector(session.sampling, inputs.scorer, inputs.worlds, ranks, self.state)
         schedule.limit_context(session.context)
         self.schedule, self.rewards = schedule, inputs.rewards
         self.loop = Loop(
@@ -184,6 +192,7 @@ class Trainer:
             **({"peft_config": recorded(peft_config)} if peft_config else {}),
             "tools": recorded(tools),
             "environment_factory": recorded(environment_factory),
+            "agent": recorded(agent),
             "train_dataset": recorded_rows(train_dataset),
             "eval_dataset": recorded_rows(eval_dataset),
             "advantage_func": recorded(advantage_func),
@@ -202,7 +211,7 @@ class Trainer:
             args,
             model_identity(self.model, has_random_start=has_random_start)
             | data
-            | code_identity(inputs.rewards, reward_funcs, inputs.world)
+            | code_identity(inputs.rewards, inputs.worlds)
             | method_identity(setup, session.teacher_fingerprint),
             format_1_identity(self.model, inputs.rewards, eval_tasks),
             has_reference,

@@ -194,11 +194,12 @@ class PortableLayout:
     def __init__(self, pool: Pool, plan: Plan) -> None:
         self._pool, self._plan, self._table = pool, plan, PageTable.of(plan, pool.page_size)
         table = self._table
-        self.positions, sources, *slots = (
+        self.positions, sources, pages, offsets = (
             torch.from_numpy(each).to(pool.device)
             for each in (table.positions, table.sources, *np.divmod(table.slots, pool.page_size))
         )
-        self._sources, self._slots = sources if plan.echoes else None, (slice(None), *slots)
+        self._sources = sources if plan.echoes else None
+        self._slots = slice(None), pages, offsets
         self._bands: dict[AttentionKind, list[_Band]] = {}
 
     def _bands_for(self, kind: AttentionKind) -> list[_Band]:

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.activations import ACT2FN
 
 _CHUNK = 64
@@ -102,7 +102,7 @@ _STAND_INS = {
 
 
 @cache
-def lean_forward(mixer_class: type[nn.Module]) -> Callable[..., Tensor]:
+def lean_forward(mixer_class: Any) -> Callable[..., Tensor]:
     """The class's own forward pass. Only this copy of it sees the stand-ins, so the user's model is as it was."""
     own = inspect.unwrap(mixer_class.forward)
     copy = FunctionType(own.__code__, own.__globals__ | _STAND_INS, own.__name__, own.__defaults__, own.__closure__)

@@ -56,8 +56,9 @@ class Mixer:
         self._module = module
         self._forward: Callable[..., Tensor] = module.forward
         # A GPU may have the family's fused kernels.
-        is_stock = type(module).__module__.startswith("transformers.") and "forward" not in vars(module)
-        self._on_cpu = partial(lean_forward(type(module)), module) if is_stock else self._forward
+        kind: Any = type(module)
+        is_stock = kind.__module__.startswith("transformers.") and "forward" not in vars(module)
+        self._on_cpu = partial(lean_forward(kind), module) if is_stock else self._forward
 
     def __call__(self, hidden_states: Tensor, *others: Any, recurrence: Router | None = None, **named: Any) -> Tensor:
         if recurrence is None:

@@ -1,0 +1,1 @@
+"""Programs that own their loop, and call the policy as they would any chat model."""
