@@ -8,4 +8,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+# A file's tests share their launches of several ranks, so they stay in one worker.
+pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import settings
@@ -30,3 +31,19 @@ def model_folder(tmp_path_factory):
     from tests.tiny import make_model, save
 
     return save(make_model(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def one_sharded_rank(monkeypatch):
+    """Real FSDP2, over a group of one."""
+    import torch
+    import torch.distributed as dist
+
+    from llmrl.distributed.ranks import Ranks
+
+    ranks = Ranks(0, 1, torch.device("cpu"), shards=True)
+    monkeypatch.setattr(Ranks, "join", lambda: ranks)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield ranks
+    dist.destroy_process_group()

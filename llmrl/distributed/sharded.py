@@ -144,7 +144,7 @@ class ShardedWeights:
 
     def _gather_model(self) -> None:
         for name, weight in self._deferred.items():
-            self._whole[name].data = weight.contents.source.read(weight.dtype).to(weight.device)
+            self._whole[name].data = weight.contents.source.read(weight.dtype).to(weight.device)  # type: ignore[attr-defined]
         replace_weights(self._model, lambda name, _: self._whole[name])
         self._model_is_whole = True
 
@@ -157,7 +157,7 @@ class ShardedWeights:
         if self._ranks.replicas > 1:
             gradients: list[Any] = [master.grad for master in self.masters.values() if master.grad is not None]
             for work in [dist.all_reduce(g.to_local(), group=self._other_copies, async_op=True) for g in gradients]:
-                work.wait()  # type: ignore[union-attr]
+                work.wait()
 
     def drop_gradients(self) -> None:
         for master in self.masters.values():

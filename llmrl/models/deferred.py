@@ -60,7 +60,7 @@ class Deferred(Tensor):
     def of(cls, source: Source, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Deferred:
         return cls(_Contents(source), dtype or source.dtype, device or torch.device("cpu"))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Deferred(shape={list(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

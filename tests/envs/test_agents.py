@@ -110,8 +110,9 @@ def test_streams_stop_strings_and_overridden_settings(tmp_path, caplog):
     def blocking(prompt, base_url, api_key, model, how):
         with openai.OpenAI(base_url=base_url, api_key=api_key, http_client=httpx2.Client(trust_env=False)) as client:
             assert [each.id for each in client.models.list()] == [model]
-            with client.chat.completions.stream(model=model, messages=prompt, max_tokens=30, **how) as stream:
-                heard.append(stream.get_final_completion().choices[0])
+            chunks = client.chat.completions.create(model=model, messages=prompt, max_tokens=30, stream=True, **how)
+            choices = [chunk.choices[0] for chunk in chunks]
+            heard.append(("".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason))
 
     def sample(**how):
         rows = [{"prompt": "Go.", "how": how}]
@@ -120,10 +121,10 @@ def test_streams_stop_strings_and_overridden_settings(tmp_path, caplog):
         return episodes_of(make_trainer(tmp_path, "ppo", agent=blocking, **options, **ROOMY))[0]
 
     whole = sample()
-    assert heard[0].message.content == whole.text and "gradient" not in caplog.text
+    assert heard[0] == (whole.text, "length") and "gradient" not in caplog.text
     stop = next(char for char in whole.text[2:] if char.isascii() and char not in whole.text[:2])
     cut = sample(stop=stop, temperature=0, top_p=0.1)
-    assert heard[1].message.content == cut.text == whole.text.partition(stop)[0] and heard[1].finish_reason == "stop"
+    assert heard[1] == (cut.text, "stop") and cut.text == whole.text.partition(stop)[0]
     assert whole.completion_ids[: cut.num_actions] == cut.completion_ids != whole.completion_ids
     assert caplog.text.count("The agent sets top_p, temperature") == 1
 

@@ -18,7 +18,6 @@ from PIL import Image
 from llmrl import GRPOConfig, PPOConfig, RolloutGenerator, UsageError
 from llmrl.cli import main
 from llmrl.data import pictures, schedule
-from llmrl.data.schedule import read_tasks
 from llmrl.engines.protocol import Request
 from llmrl.engines.vllm.rollout import VllmRollout
 from llmrl.runs.export import export
@@ -45,7 +44,7 @@ def seer(tmp_path_factory):
 @pytest.fixture(scope="module")
 def read(seer):
     inputs = Inputs(seer, GRPOConfig(max_completion_length=8), low_ids)
-    return lambda rows: read_tasks(*inputs._open(rows, "rows", "train", False), None)
+    return lambda rows: inputs.eval_tasks(rows)
 
 
 def seen(tasks):
@@ -122,7 +121,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_picture_is_an_error_that_names_its_row(read, row, message):
-    with pytest.raises(UsageError, match=f"rows, row 2: .*{re.escape(message)}"):
+    with pytest.raises(UsageError, match=f"eval_dataset, row 2: .*{re.escape(message)}"):
         read([{"prompt": QUESTION, "image": A}, {"prompt": QUESTION} | row])
 
 
@@ -131,7 +130,7 @@ def test_a_bad_picture_is_an_error_that_names_its_row(read, row, message):
 )
 def test_datasets_neither_decodes_nor_fetches(read, cell):
     features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
-    with pytest.raises(UsageError, match=r"rows, row 1: (A picture is damaged|llmrl fetches no)"):
+    with pytest.raises(UsageError, match=r"eval_dataset, row 1: (A picture is damaged|llmrl fetches no)"):
         read(datasets.Dataset.from_list([{"prompt": "What?", "images": [cell]}], features))
 
 

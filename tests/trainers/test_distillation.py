@@ -107,7 +107,7 @@ def test_unfit_teachers_and_options_are_refused(tmp_path):
         ({"teacher_model": make_model(vocab_size=300)}, "another vocabulary: it scores 300"),
         ({"teacher_model": policy, "model": policy}, "would move with it"),
         ({"teacher_model": make_model(max_position_embeddings=14)}, "context"),
-        ({"teacher_model": foreign, "preset": "dapo"}, "drops tied groups"),
+        ({"teacher_model": foreign, "preset": "dapo"}, "pass over tied groups"),
         ({"teacher_model": foreign, "rewards": None, "keep_best": True}, "keep_best goes by"),
         ({"teacher_coef": 2.0}, "teacher_coef needs teacher_model"),
     ]:

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmrl import UsageError
 from llmrl.cli import main
-from llmrl.distributed.ranks import Ranks
 from llmrl.models.quantized import quantized_layers
 from tests.tiny import ROWS, flat_weights, make_model, make_trainer, read_log, relative_error, save, spied_run
 
@@ -97,7 +96,7 @@ def test_a_config_object_in_model_init_kwargs_is_recorded(folder, tmp_path):
     assert relative_error(flat_weights(resumed), flat_weights(unbroken)) < 1e-5
 
 
-def test_what_cannot_train_is_refused(folder, tmp_path, monkeypatch):
+def test_what_cannot_train_is_refused(folder, tmp_path):
     with pytest.raises(UsageError, match="use_peft"):
         make_trainer(tmp_path, model=load(folder))
     with pytest.raises(UsageError, match="8-bit"):
@@ -106,6 +105,10 @@ def test_what_cannot_train_is_refused(folder, tmp_path, monkeypatch):
     quantized_layers(repacked)[0].weight.quant_state.packing_format_for_cpu = True
     with pytest.raises(UsageError, match="repacked"):
         make_trainer(tmp_path, model=repacked, use_peft=True)
-    monkeypatch.setattr(Ranks, "join", lambda: Ranks(0, 1, torch.device("cpu"), shards=True))
-    with pytest.raises(UsageError, match="cannot be sharded"):
-        make_trainer(tmp_path, model=load(folder), use_peft=True)
+
+
+def test_it_cannot_be_sharded(folder, tmp_path, one_sharded_rank):
+    in_4_bits = {"quantization_config": {"load_in_4bit": True}}
+    for given in ({"model": load(folder)}, {"model": folder, "model_init_kwargs": in_4_bits}):
+        with pytest.raises(UsageError, match="cannot be sharded"):
+            make_trainer(tmp_path, use_peft=True, **given)

@@ -21,14 +21,15 @@ def _convolution(
     conv1d: Any, inputs: Tensor, cache: Any, layer_idx: int, activation: str | None = None, state_idx: int = 0, **_: Any
 ) -> Tensor:
     """inputs: [rows, channels, tokens]. Channels stay last in memory, as the layers before and after have them."""
-    taps, tokens = conv1d.weight[:, 0].T.contiguous().unbind(), inputs.shape[-1]
-    joined = cache.update_conv_state(inputs, layer_idx, conv_kernel_size=len(taps), state_idx=state_idx).mT
+    taps, tokens = conv1d.weight[:, 0].T.float().contiguous().unbind(), inputs.shape[-1]
+    joined = cache.update_conv_state(inputs, layer_idx, conv_kernel_size=len(taps), state_idx=state_idx).mT.float()
     outputs = joined[:, :tokens] * taps[0]
     for shift, tap in enumerate(taps[1:], 1):
         outputs.addcmul_(joined[:, shift : shift + tokens], tap)
     if conv1d.bias is not None:
         outputs += conv1d.bias
-    return (_activation(activation)(outputs) if activation else outputs).to(inputs.dtype).mT
+    outputs = outputs.to(inputs.dtype)
+    return (_activation(activation)(outputs) if activation else outputs).mT
 
 
 def _unit(states: Tensor) -> Tensor:
