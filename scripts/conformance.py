@@ -33,8 +33,9 @@ TOLERANCE = {"fp32": 1e-4, "bf16": 0.06}
 SUMMARY = {"fp32": torch.max, "bf16": torch.median}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OPTIONS = {"max_completion_length": 3, "num_generations": 2, "beta": 0.1, "max_steps": 2, "save_steps": 1}
-# Longer than the tiny models' windows, and of two lengths so that the plain path pads.
-ROWS = [{"prompt": "Say something:"}, {"prompt": "Say yes:"}]
+# Longer than the tiny models' windows, and of two lengths so that the plain path pads. A prompt's tie between
+# experts moves all of its replies, so a median needs several prompts.
+ROWS = [{"prompt": text} for text in ("Say something:", "Say yes:", "Name a colour!", "And now?", "Count to three")]
 
 PICTURE_ROWS = [{"prompt": vision.asking(vision.noise(seed), "Say what:")} for seed in range(2)]
 

@@ -1,11 +1,12 @@
 """TRL's side of a benchmark: run_trl.py WORKLOAD STEPS (MICRO_BATCH | defaults)
 
-With a micro-batch size it runs at its fastest: bf16 weights and no gradient checkpointing.
+With a micro-batch size it runs at its fastest: bf16 weights where the processor has them, and no gradient checkpointing.
 """
 
 import sys
 import tempfile
 
+import torch
 from meter import Meter, report
 from workloads import (
     LEARNING_RATE,
@@ -21,6 +22,8 @@ from workloads import (
     unsplit_processor,
     varied_reward,
 )
+
+from llmrl.models.hardware import compute_dtype
 
 
 def shared_settings(workload, micro_batch, folder):
@@ -129,7 +132,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         build = ppo if workload.algorithm == "ppo" else grpo
         settings = shared_settings(workload, micro_batch, scratch)
-        dtype = "bfloat16" if micro_batch and not workload.fp32 else "float32"
+        # A processor without bf16 instructions would emulate them, which is far slower than fp32.
+        is_native = compute_dtype("auto", torch.device("cpu")) == torch.bfloat16
+        dtype = "bfloat16" if micro_batch and is_native and not workload.fp32 else "float32"
         trainer = build(workload, steps, settings, dtype, meter)
         trainer.add_callback(meter.callback())
         trainer.train()

@@ -50,6 +50,11 @@ def accuracy(before_at_most, after_at_least):
     return checks
 
 
+def doors_agent(folder):
+    """It returns 1 for the safe door, and 0.2 for knocking."""
+    yield "held-out reward", read(folder, "evaluations")[-1]["eval_reward"], 1.1, 1.2
+
+
 def doors(folder):
     print("A policy that ignores the environment's reply succeeds at most 0.5 of the time.")
     return accuracy(0.55, 0.9)(folder)
@@ -62,6 +67,8 @@ CHECKS = {
     "sentiment_ppo": sentiment,
     "doors_grpo": doors,
     "doors_ppo": doors,
+    "doors_agent_grpo": doors_agent,
+    "shapes_grpo": accuracy(0.5, 0.7),
 }
 
 
