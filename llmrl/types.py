@@ -97,10 +97,12 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
+        """Whether a limit on its length or turns ended it."""
         return self.finish in ("length", "max_turns")
 
     @property
     def error(self) -> str | None:
+        """Why its environment or agent failed, if it did."""
         return self.interaction.error if self.interaction else None
 
     def opening(self, task: Task) -> Task:
@@ -109,6 +111,7 @@ class Episode:
 
     @property
     def num_actions(self) -> int:
+        """How many tokens the policy sampled."""
         return len(self.action_offsets)
 
 

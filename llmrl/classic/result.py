@@ -59,6 +59,8 @@ class History:
 
 @dataclass(frozen=True, eq=False)
 class Result[PolicyT, ValuesT]:
+    """What an algorithm has learned, and its record of the run."""
+
     policy: PolicyT
     values: ValuesT  # a [states] array; from neural methods a function of the observation, or None with no critic
     history: History

@@ -38,6 +38,7 @@ def save_policy(policy: Policy, folder: str | Path, *, overwrite: bool = False) 
 
 
 def load_policy(folder: str | Path) -> Policy:
+    """Opens what `save_policy` or a run wrote."""
     folder = Path(folder)
     try:
         description, arrays = json.loads((folder / _DESCRIPTION).read_text()), load_file(folder / _ARRAYS)

@@ -9,7 +9,7 @@ from typing import Any
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.pictures import forget_features
-from llmrl.reporting.metrics import interaction_metrics, places_by_dataset, reward_terms, scored
+from llmrl.reporting.metrics import group_record, interaction_metrics, places_by_dataset, reward_terms, scored
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
@@ -115,6 +115,11 @@ class Evaluation:
             )
             for name, places in places_by_dataset(() if self.is_part else self.groups).items()
         }
+
+    def samples(self, count: int = 4) -> list[dict[str, Any]]:
+        """One reply to each of a few prompts, spread so that every dataset of a mixture may show."""
+        chosen = self.groups[:: -(-len(self.groups) // count)]
+        return [group_record(Group(group.task, group.episodes[:1], group.scores[:1]), ()) for group in chosen]
 
     def describe(self, title: str, baseline: Sequence[float | None] | None = None, samples: int = 3) -> Iterator[str]:
         metrics = self.metrics(baseline)

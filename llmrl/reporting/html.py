@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from llmrl.errors import UsageError
 from llmrl.redaction import redacted
+from llmrl.reporting.meanings import meaning
 
 Record = dict[str, Any]
 
@@ -43,6 +45,22 @@ class _Run:
     evaluations: list[Record]
     groups: list[Record]
     total_groups: int
+    events: list[Record]
+
+    @property
+    def scores(self) -> list[tuple[str, Record, Record]]:
+        """The name of each held-out reward, with the first and the last evaluation of it."""
+        pattern = re.compile(r"eval_(datasets/.*/)?reward|eval_teacher_kl")
+        names = dict.fromkeys(name for each in self.evaluations for name in each if pattern.fullmatch(name))
+        logs = {name: [each for each in self.evaluations if _is_finite(each.get(name))] for name in names}
+        return [(name, log[0], log[-1]) for name, log in logs.items() if log]
+
+    @property
+    def samples(self) -> list[tuple[Record, Record]]:
+        """The same held-out prompts, in the first and the last evaluation."""
+        logged = [each["samples"] for each in self.evaluations if each.get("samples")]
+        pairs = zip(logged[0], logged[-1]) if len(logged) > 1 else ()
+        return [(before, after) for before, after in pairs if before.get("row") == after.get("row")]
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,7 @@ class _Curve:
 @dataclass(frozen=True)
 class _Chart:
     title: str
+    meaning: str
     curves: list[_Curve]  # Steps and values are scaled to [0, 1], from the first tick to the last.
     x_ticks: list[str]
     y_ticks: list[str]
@@ -95,6 +114,7 @@ def _read_run(folder: Path, name: str, index: int) -> _Run:
         evaluations=list(_records(folder / "evaluations.jsonl")),
         groups=[group for n, group in enumerate(_records(folder / "completions.jsonl")) if n in shown],
         total_groups=total,
+        events=list(_records(folder / "events.jsonl")),
     )
 
 
@@ -164,7 +184,14 @@ def _chart(key: str, runs: list[_Run], logs: list[list[Record]]) -> _Chart:
     x, y = _ticks(everything[:, 0], integer=True), _ticks(everything[:, 1:], integer=False)
     origin, size = np.array([x[0], *[y[0]] * 3]), np.array([np.ptp(x), *[np.ptp(y)] * 3])
     curves = [_Curve(run, (points - origin) / size) for run, points in series]
-    return _Chart(key, curves, [f"{tick:,.0f}" for tick in x], [f"{tick:g}" for tick in y], non_finite)
+    return _Chart(key, meaning(key), curves, [f"{tick:,.0f}" for tick in x], [f"{tick:g}" for tick in y], non_finite)
+
+
+def _flat_values(key: str, logs: list[list[Record]]) -> list[float | None] | None:
+    """Each run's value, if none has more than one."""
+    values = [{record[key] for record in log if isinstance(record.get(key), int | float)} for log in logs]
+    is_flat = all(len(own) < 2 and all(map(_is_finite, own)) for own in values)
+    return [min(own, default=None) for own in values] if is_flat else None
 
 
 def _time_spent(run: _Run) -> dict[str, float]:
@@ -179,10 +206,10 @@ def _time_spent(run: _Run) -> dict[str, float]:
     return seconds
 
 
-def _figure(value: Any) -> str:
+def _figure(value: Any, digits: int = 4) -> str:
     if not isinstance(value, int | float):
         return "\N{EN DASH}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
 
 
 def _render(runs: list[_Run]) -> str:
@@ -191,16 +218,26 @@ def _render(runs: list[_Run]) -> str:
     bounds = {key + end for key in logged for end in _BOUNDS}
     eval_keys = [key for key in logged if key not in bounds]
     settings = {key: [str(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
+    flat = {key: _flat_values(key, metrics) for key in _numeric_keys(metrics, _FIRST_METRICS)}
+    charts = [_chart(key, runs, metrics) for key, values in flat.items() if not values]
+    # Two points are a before and an after, which read better as figures.
+    has_eval_curves = max(map(len, evaluations)) > 2
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["figure"] = _figure
+    environment.filters |= {"figure": _figure, "meaning": meaning}
     return environment.get_template("report.html.jinja").render(
         runs=runs,
-        charts=[_chart(key, runs, metrics) for key in _numeric_keys(metrics, _FIRST_METRICS)],
+        progress=charts[:1] if charts and charts[0].title in ("reward", "teacher_kl") else [],
+        charts=charts,
+        flat={key: values for key, values in flat.items() if values},
         max_points=_MAX_POINTS,
         eval_keys=eval_keys,
-        eval_charts=[_chart(key, runs, evaluations) for key in eval_keys],
+        eval_charts=[
+            _chart(key, runs, evaluations)
+            for key in eval_keys
+            if has_eval_curves and not _flat_values(key, evaluations)
+        ],
         times=[_time_spent(run) for run in runs],
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},

@@ -151,6 +151,7 @@ class Run:
             self.display.step(metrics, self._total_steps)
             for warning in self._diagnosis.observe(metrics, group.episodes[0].text, error):
                 self.display.warn(warning)
+                self._folder.append("events", {"step": position.step, "event": "warning", "text": warning})
 
         self._take_over_folder()
         self._ranks.on_main(record)
@@ -169,7 +170,7 @@ class Run:
                 best = reward
                 if self._config.keep_best:
                     self._save_model(self._folder.home / "best")
-            self._ranks.on_main(lambda: self._folder.append("evaluations", metrics))
+            self._ranks.on_main(lambda: self._folder.append("evaluations", metrics | {"samples": evaluation.samples()}))
             baseline = position.baseline if position.step else evaluation.prompt_rewards
             self.position = replace(position, baseline=baseline, best_reward=best, evaluated_step=position.step)
         self._trackers.log(metrics, position.step)

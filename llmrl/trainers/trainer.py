@@ -319,4 +319,5 @@ class Trainer:
         self.ranks.gather(lambda: None)
 
     def add_callback(self, callback: Any) -> None:
+        """Takes one of transformers' `TrainerCallback`s."""
         self._callbacks.add(callback)

@@ -1,6 +1,6 @@
 """TRL's side of a benchmark: run_trl.py WORKLOAD STEPS (MICRO_BATCH | defaults)
 
-With a micro-batch size it runs at its fastest: bf16 weights where the processor has them, and no gradient checkpointing.
+With a micro-batch size it runs at its fastest: no gradient checkpointing, and bf16 weights where those are native.
 """
 
 import sys

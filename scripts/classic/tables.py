@@ -6,12 +6,15 @@ import time
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from scipy import sparse
 
 from llmrl import classic
 from llmrl.classic.environments import make_mdp
+from llmrl.classic.plots import running_mean
 
 SEEDS = range(5)
+CLIFF = classic.TDControlConfig(gamma=1, episodes=1000, step_size=0.5, exploration_fraction=0)
 PLANNERS = {
     classic.value_iteration: classic.PlanningConfig,
     classic.policy_iteration: classic.PolicyIterationConfig,
@@ -55,15 +58,36 @@ def walk():
 
 def cliff(images):
     env = "CliffWalking-v1"
-    config = classic.TDControlConfig(gamma=1, episodes=1000, step_size=0.5, exploration_fraction=0)
     for learn in classic.q_learning, classic.sarsa:
-        results = [learn(env, config, seed) for seed in SEEDS]
+        results = [learn(env, CLIFF, seed) for seed in SEEDS]
         greedy = [classic.evaluate(result.policy, env, episodes=1).item() for result in results]
         online = np.mean([result.history.returns for result in results])
         print(f"{learn.__name__}: greedy returns {greedy}, mean return while learning {online:.1f}")
         classic.plot_grid(results[0], env, learn.__name__).savefig(
             images / f"classic_cliff_{learn.__name__}.png", dpi=70
         )
+
+
+def curves(images):
+    """The picture in docs/methods.md."""
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    planned, predicted, controlled = figure.subplots(1, 3)
+    planned.semilogy(classic.value_iteration("FrozenLake8x8-v1").history.residuals)
+    planned.set(title="Value iteration on FrozenLake", xlabel="iteration", ylabel="Bellman error")
+    for learn, config in [
+        (classic.monte_carlo_prediction, classic.MonteCarloConfig),
+        (classic.td_zero, classic.TDConfig),
+    ]:
+        errors = [learn("random-walk", config(episodes=300), seed).history.value_errors for seed in range(20)]
+        predicted.plot(np.mean(errors, 0), label=learn.__name__)
+    predicted.set(title="The random walk, 20 seeds", xlabel="episode", ylabel="error of the values")
+    for learn in classic.q_learning, classic.sarsa:
+        returns = [learn("CliffWalking-v1", CLIFF, seed).history.returns for seed in SEEDS]
+        controlled.plot(running_mean(np.mean(returns, 0), 20), label=learn.__name__)
+    controlled.set(title="CliffWalking, 5 seeds", xlabel="episode", ylabel="return while exploring", ylim=(-100, 0))
+    predicted.legend()
+    controlled.legend()
+    figure.savefig(images / "classic_tables.png", dpi=80)
 
 
 if __name__ == "__main__":
@@ -74,3 +98,4 @@ if __name__ == "__main__":
     scale()
     walk()
     cliff(images)
+    curves(images)

@@ -95,6 +95,16 @@ def explore(trainer):
     return trainer.loop.explore(Position(beta=0.0))
 
 
+@pytest.mark.parametrize("form", ["bare", "OpenAI", "MCP"])
+def test_a_tool_may_be_a_schema_with_any_callable(tmp_path, form):
+    parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
+    schema = {"name": "twice", "description": "Doubles.", "inputSchema" if form == "MCP" else "parameters": parameters}
+    pair = {"type": "function", "function": schema} if form == "OpenAI" else schema, lambda x: 2 * x
+    trainer = scripted(tmp_path, [[("twice", '{"x": 21}'), "Done."]] * 2, tools=pair if form == "bare" else [add, pair])
+    (group,) = explore(trainer).groups
+    assert group.episodes[0].messages[1]["content"] == "42" and '"A number."' in group.task.rendered
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_the_templates_own_and_only_sampled_ones_are_trained(tmp_path, family):
     calls = [("add", '{"a": 1, "b": 2}'), ("add", '{"a": 3, "b": 40}')]

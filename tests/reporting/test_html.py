@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from llmrl.cli import main
+from tests.tiny import HELD_OUT, make_model, make_trainer, read_log
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 ATTACK = "\"'><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
@@ -84,12 +85,15 @@ def report(*runs):
 def test_runs_are_overlaid_on_true_axes(tmp_path):
     first = [{"step": 1, "reward": 0.25, "kl": None}, {"step": 2}, {"step": 3, "reward": 0.75, "note": "text"}]
     second = [{"step": 1, "reward": -1, "mine": 5}, {"step": 2, "reward": float("nan"), "loss": float("inf")}]
+    second += [{"step": 3, "mine": 6, "updates": 1}, {"step": 4, "updates": 1}]
     page = report(
         make_run(tmp_path / "a/run", {"seed": 0, "beta": 0}, metrics=first),
         make_run(tmp_path / "b/run", {"seed": 0, "beta": 0.1}, metrics=second),
     )
     assert page.plotted("reward") == {"a/run": [(1, 0.25), (3, 0.75)], "b/run": [(1, -1)]}
-    assert page.plotted("mine") == {"b/run": [(1, 5)]}
+    assert page.plotted("mine") == {"b/run": [(1, 5), (3, 6)]}
+    assert page.rows("curves")[1][:3] == ["updates", "\N{EN DASH}", "1"]
+    assert "should rise" in page.chart("reward").find("p").text
     assert [caption.text.strip() for caption in page.root.iter("figcaption")] == ["reward", "loss", "mine"]
     assert page.chart("reward").find(".//span").text == "1 not finite"
     header = ["Setting", "a/run", "b/run"]
@@ -100,14 +104,30 @@ def test_evaluations_show_their_interval(tmp_path):
     evaluations = [
         {"step": 0, "eval_reward": 0.2, "eval_reward_low": 0.1, "eval_reward_high": 0.3, "prompt_rewards": [0, 1]},
         {"step": 10, "eval_reward": 0.6, "eval_reward_low": None, "eval_pass@1": 0.5, "eval_pass@1_low": 0.4},
+        {"step": 20, "eval_pass@1": 0.7},
     ]
     page = report(make_run(tmp_path / "a", evaluations=evaluations))
     assert page.plotted("eval_reward", "polygon") == {"a": [(0, 0.1), (10, 0.6), (10, 0.6), (0, 0.3)]}
-    assert page.plotted("eval_pass@1", "polygon") == {"a": [(10, 0.4), (10, 0.5)]}
+    assert page.plotted("eval_pass@1", "polygon") == {"a": [(10, 0.4), (20, 0.7), (20, 0.7), (10, 0.5)]}
     assert page.rows("evaluations")[:2] == [
         ["Run", "Step", "95% interval", "eval_reward", "eval_pass@1"],
         ["a", "0", "0.1 to 0.3", "0.2", "\N{EN DASH}"],
     ]
+
+
+def test_a_real_run_opens_with_before_and_after_its_warnings_and_replies(tmp_path):
+    make_trainer(tmp_path, model=make_model(stop_ids=[1]), eval_dataset=HELD_OUT, max_steps=4).train()
+    page, (before, after) = report(tmp_path), read_log(tmp_path, "evaluations")
+    _, scores, header, *samples = page.rows("result")
+    low, high = (after[f"eval_reward_{end}"] for end in ("low", "high"))
+    assert scores[:2] == ["reward", "0 to 4"] and scores[2].startswith(f"{before['eval_reward']:.3g} (")
+    assert scores[3] == f"{after['eval_reward']:.3g} ({low:.3g} to {high:.3g})"
+    assert header[1:] == ["Before", "After"] and [row[0] for row in samples] == [row["prompt"] for row in HELD_OUT[::2]]
+    opening = page.root.find(".//section[@id='result']")
+    assert "Step 3, warning: Most replies" in opening.find(".//li").text
+    assert [caption.text for caption in opening.iter("figcaption")] == ["reward"]
+    assert not page.root.findall(".//section[@id='evaluations']//figure")
+    assert "your own code" not in "".join(page.root.itertext())
 
 
 def test_time_is_summed_by_phase(tmp_path):
@@ -173,8 +193,12 @@ def test_markup_stays_text_in_a_browser(tmp_path):
     run = make_run(
         tmp_path / ATTACK,  # Its slash makes two folders, and a second run keeps both in the name.
         {ATTACK: ATTACK},
-        metrics=[{"step": 1, ATTACK: 1}],
-        evaluations=[{"step": 0, f"eval_{ATTACK}": 1}],
+        metrics=[{"step": 1, ATTACK: 1}, {"step": 2, ATTACK: 2, f"flat {ATTACK}": 1}],
+        evaluations=[
+            {"step": n, f"eval_{ATTACK}": n, f"eval_datasets/{ATTACK}/reward": 1, "samples": [group(n, ATTACK, ATTACK)]}
+            for n in range(3)
+        ],
+        events=[{"step": 1, "event": ATTACK, "text": ATTACK}],
         completions=[group(1, prompt=f"prompt {ATTACK}", content=f"reply {ATTACK}")],
     )
     path = tmp_path / "out/page.html"
@@ -194,5 +218,5 @@ def test_markup_stays_text_in_a_browser(tmp_path):
     elements = list(page.root.iter())
     assert not [e for e in elements if e.tag in ("script", "img", "link") or {"src", "onerror"} & set(e.attrib)]
     assert {f"prompt {ATTACK}", f"reply {ATTACK}"} <= {element.text for element in page.root.iter("div")}
-    assert page.plotted(ATTACK) == {ATTACK: [(1, 1)]}
-    assert page.plotted(f"eval_{ATTACK}") == {ATTACK: [(0, 1)]}
+    assert page.plotted(ATTACK) == {ATTACK: [(1, 1), (2, 2)]}
+    assert page.plotted(f"eval_{ATTACK}") == {ATTACK: [(0, 0), (1, 1), (2, 2)]}
