@@ -83,7 +83,6 @@ class Session:
         self._loss_func = LossHook.of(loss_func)
         algorithm, device = self.algorithm, self.ranks.device
         require_same(self.ranks, args.fixed_options(), "Give every rank the same config, the seed included.")
-        reuse_freed_memory(device)
 
         source = model if isinstance(model, ModelSource) else ModelSource(model, args.loading_kwargs)
         self.processing_class = source.tokenizer(processing_class)
@@ -125,6 +124,8 @@ class Session:
             if mesh is None
             else ShardedWeights(self.ranks, mesh, self.model, self.networks, gathered)
         )
+        # Not before, or the heap would keep the holes that loading leaves.
+        reuse_freed_memory(device)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._passes = Passes(self.networks, self.weights, self.ranks, args.max_tokens_per_batch)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
