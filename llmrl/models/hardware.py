@@ -97,6 +97,12 @@ def reuse_freed_memory(device: torch.device) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    """For large tensors that are made one after another, each of which may land in another hole of the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":

@@ -20,6 +20,7 @@ from llmrl.errors import UsageError
 from llmrl.learner.optimizer import Optimizer
 from llmrl.models.adapters import may_be_saved
 from llmrl.models.deferred import Deferred, is_deferred, lent, readable
+from llmrl.models.hardware import return_freed_memory
 from llmrl.models.network import Networks
 from llmrl.models.saving import load_weights, save_pretrained
 from llmrl.models.witness import WITNESS_FILE, check_witness, witness_of
@@ -63,7 +64,10 @@ class Store:
 
     def _with_model[T](self, work: Callable[[], T]) -> T:
         """To read a model that is in slices takes every rank. Any other takes one."""
-        return work() if is_deferred(self._model) else self._ranks.on_main(work)
+        if not is_deferred(self._model):
+            return self._ranks.on_main(work)
+        return_freed_memory()
+        return work()
 
     def _write(
         self,

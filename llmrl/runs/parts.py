@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from llmrl.distributed.ranks import Ranks
+from llmrl.models.hardware import return_freed_memory
 from llmrl.models.internals import with_original_names
 from llmrl.models.origin import origin_of
 from llmrl.runs.files import checksum, flush_to_disk, writing
@@ -117,6 +118,8 @@ class Parts:
     ) -> list[tuple[str, dict[str, int]]]:
         """First each writer gathers one file's tensors, and then all write at once."""
         own_file, own = None, {}
+        if self.ranks.shards:
+            return_freed_memory()
         for writer, (file, names) in zip(writers, turn):
             gathered = {name: on_host_of(writer, tensors[name], self.ranks.rank) for name in names}
             if writer == self.ranks.rank:
