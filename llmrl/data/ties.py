@@ -7,8 +7,8 @@ from llmrl.types import Group, Task
 # By prompt: how many of its groups in a row have tied, and the epoch in which it is next drawn. It is plain JSON.
 type Ties = dict[str, list[int]]
 
-# A prompt sits out 2 epochs after one tie, 8 after two, and then 26 at a time.
-_GROWTH, _LONGEST_STREAK = 3, 3
+# A prompt sits out 4 epochs after one tie, and then 24 at a time. Epochs get shorter as more prompts sit out.
+_GROWTH, _LONGEST_STREAK = 5, 2
 LONGEST_REST = _GROWTH**_LONGEST_STREAK
 
 
