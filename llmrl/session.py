@@ -136,7 +136,9 @@ class Session:
 
         engine = engine or VllmEngine(args.select(VllmSettings), self.ranks, self.model, policy, self._score)
         self.context = min(filter(None, (each.traits.context for each in (policy, teacher) if each)), default=None)
-        self.sampler = Sampler(engine, self._chat, self.model, self.context)
+        # A server may take shorter texts than the model can.
+        reach = min(filter(None, (self.context, getattr(engine, "context", None))), default=None)
+        self.sampler = Sampler(engine, self._chat, self.model, reach)
         self._engine_version: int | None = None
         self._edits = edit_counts(self.model)
         self._rollouts = self._steps = 0
@@ -375,6 +377,8 @@ class Session:
         """Goes on from whatever `self.model` holds. Only edits through `.data` go unnoticed without this call."""
         start_from_rank_0(self.model, self.ranks)
         self.weights.adopt()
+        if sight := self.networks.policy.sight:
+            sight.forget()
         self._edits = edit_counts(self.model)
 
     def restart(self) -> None:

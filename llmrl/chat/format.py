@@ -137,6 +137,7 @@ class ChatFormat:
             calls: list[Message] = [
                 {"type": "function", "id": each["tool_call_id"], "function": {"name": each["name"], "arguments": {}}}
                 for each in safe
+                if each["role"] == "tool"
             ]
             calls[-1]["function"]["arguments"] = {"text": MARKER}
             reply = {"role": "assistant", "content": "", "tool_calls": calls}

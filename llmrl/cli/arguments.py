@@ -13,6 +13,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from llmrl.config import GRPOConfig, PPOConfig, TrainingConfig
+from llmrl.config.mixture import is_mixture
 from llmrl.config.options import bad_values, declared_types, refuse, type_name, unknown_names
 from llmrl.errors import UsageError
 from llmrl.redaction import HIDDEN
@@ -53,7 +54,7 @@ _NO_PATHS = {"args", "columns", "parameters", *(field.name for field in fields(T
 
 # Unquoted text, and then a # that does not look like a comment's: those follow a full stop or two spaces.
 _CUT_PROMPT = re.compile(
-    rb"""(?m)^(?:\xef\xbb\xbf)?(system_prompt|prompt_template):(?! +(?:["'|>]|null\b))"""
+    rb"""(?m)^(?:\xef\xbb\xbf)? *(system_prompt|prompt_template):(?! +(?:["'|>]|null\b))"""
     rb"""(?:[^#\n]* #(?:[^\s]|[^\n]*\{\w+\})|[^#\n]*[^\s.!?:}] #)"""
 )
 
@@ -190,7 +191,9 @@ def parse(
         return found
 
     typed = read(parser.parse_args, groups)
-    filed = read(parser.parse_object, [{name: value} for name, value in settings.items()])
+    # The parser would read each text in a mixture as YAML once more, prompts included.
+    mixture = {"train_dataset": settings.pop("train_dataset")} if is_mixture(settings.get("train_dataset")) else {}
+    filed = read(parser.parse_object, [{name: value} for name, value in settings.items()]) | mixture
     # A preset among the flags is a flag for each of its settings.
     presets = config_class.presets
     replaced = (

@@ -25,6 +25,12 @@ class Part:
     options: dict[str, Any]
     config: TrainingConfig  # the run's, with those options
 
+    @property
+    def prompt_options(self) -> dict[str, Any]:
+        """Those of its own that decide which prompts it gives."""
+        fixed = self.config.fixed_options().keys() - {"reward_weights"}
+        return {name: value for name, value in self.options.items() if name in fixed}
+
 
 def is_mixture(train_dataset: Any) -> bool:
     """A `DatasetDict` is none: its values are rows."""

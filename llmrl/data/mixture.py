@@ -20,7 +20,7 @@ class Mixture:
 
     def __init__(self, schedules: Mapping[str, Schedule], parts: Mapping[str, Part]) -> None:
         self.schedules, weights = schedules, {name: part.weight for name, part in parts.items()}
-        self._options = {name: part.options for name, part in parts.items()}
+        self._options = {name: part.prompt_options for name, part in parts.items()}
         self._names = [name for name, weight in weights.items() if weight]
         self._shares = {name: weights[name] / sum(weights.values()) for name in self._names}
         self._bounds = list(accumulate(self._shares.values()))[:-1]

@@ -129,8 +129,10 @@ class TaskReader:
         """The one that the model is to see. Any other must be of use to the template or a reward."""
         found, sees = layouts.picture_columns(row), self.chat.reads_pictures
         for name in PICTURE_COLUMNS if sees else ():
-            # A file's name need not end as a picture's does.
-            if name not in found and isinstance(row.get(name), str) and pictures.find_file(row[name], self.folders):
+            # Whatever it holds is meant as a picture, unless a reward reads it and it names no file.
+            is_read = any(name == needed for needed, _ in self.needed_columns)
+            is_file = isinstance(row.get(name), str) and pictures.find_file(row[name], self.folders)
+            if name not in found and pictures.listed(row.get(name)) and (is_file or not is_read):
                 found.append(name)
         if not found:
             return None

@@ -143,6 +143,7 @@ class ShardedWeights:
         self._model_is_whole = False
 
     def _gather_model(self) -> None:
+        self._ranks.gather(lambda: None)  # The groups of hybrid sharding would not wait long for a busy rank.
         for name, weight in self._deferred.items():
             self._whole[name].data = weight.contents.source.read(weight.dtype).to(weight.device)  # type: ignore[attr-defined]
         replace_weights(self._model, lambda name, _: self._whole[name])

@@ -8,7 +8,6 @@ from typing import Any
 
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
-from llmrl.pictures import forget_features
 from llmrl.reporting.metrics import group_record, interaction_metrics, places_by_dataset, reward_terms, scored
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
@@ -63,8 +62,6 @@ class Evaluation:
         for start in range(0, len(tasks), size):
             seed = derive_seed(settings.seed, "evaluation", start)
             more, logged = collector.collect(tasks[start : start + size], seed, settings.rollout, Stopwatch())
-            forget_features(*group.task.pictures for group in more)
-            forget_features(*episode.pictures for group in more for episode in group.episodes)
             groups += more
             logs.append(logged)
         means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}

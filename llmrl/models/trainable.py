@@ -52,6 +52,12 @@ def _freeze_tower(model: Any) -> None:
         logger.warning("The vision tower and its projector are frozen, and so is the adapter's part in them.")
     for _, weight in weights:
         weight.requires_grad_(False)
+    # Frozen weights must be the same on each rank and at each start. A new adapter's A is random, and has no effect.
+    named = dict(weights)
+    with seeded_globals(0):
+        for name, weight in weights:
+            if ".lora_A." in name and not named[name.replace(".lora_A.", ".lora_B.")].any():
+                torch.nn.init.kaiming_uniform_(weight, a=5**0.5)
 
 
 def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Any:

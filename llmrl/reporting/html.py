@@ -48,19 +48,22 @@ class _Run:
     events: list[Record]
 
     @property
-    def scores(self) -> list[tuple[str, Record, Record]]:
-        """The name of each held-out reward, with the first and the last evaluation of it."""
-        pattern = re.compile(r"eval_(datasets/.*/)?reward|eval_teacher_kl")
-        names = dict.fromkeys(name for each in self.evaluations for name in each if pattern.fullmatch(name))
-        logs = {name: [each for each in self.evaluations if _is_finite(each.get(name))] for name in names}
-        return [(name, log[0], log[-1]) for name, log in logs.items() if log]
+    def before_and_after(self) -> tuple[Record, Record]:
+        """The first is empty if the last cannot be compared with it, as after a change of rewards."""
+        first, last = (self.evaluations or [{}])[0], (self.evaluations or [{}])[-1]
+        is_paired = first is not last and first.get("step") == 0 and "eval_reward_change" in last
+        return first if is_paired else {}, last
+
+    @property
+    def scores(self) -> list[str]:
+        """The names of the held-out rewards."""
+        pattern, (_, last) = re.compile(r"eval_(datasets/.*/)?reward|eval_teacher_kl"), self.before_and_after
+        return [name for name, value in last.items() if pattern.fullmatch(name) and _is_finite(value)]
 
     @property
     def samples(self) -> list[tuple[Record, Record]]:
-        """The same held-out prompts, in the first and the last evaluation."""
-        logged = [each["samples"] for each in self.evaluations if each.get("samples")]
-        pairs = zip(logged[0], logged[-1]) if len(logged) > 1 else ()
-        return [(before, after) for before, after in pairs if before.get("row") == after.get("row")]
+        """The same held-out prompts, before and after."""
+        return list(zip(*(each.get("samples", ()) for each in self.before_and_after)))
 
 
 @dataclass(frozen=True)
@@ -189,9 +192,9 @@ def _chart(key: str, runs: list[_Run], logs: list[list[Record]]) -> _Chart:
 
 def _flat_values(key: str, logs: list[list[Record]]) -> list[float | None] | None:
     """Each run's value, if none has more than one."""
-    values = [{record[key] for record in log if isinstance(record.get(key), int | float)} for log in logs]
-    is_flat = all(len(own) < 2 and all(map(_is_finite, own)) for own in values)
-    return [min(own, default=None) for own in values] if is_flat else None
+    values = [[record.get(key) for record in log] or [None] for log in logs]
+    is_flat = all(own.count(own[0]) == len(own) and (own[0] is None or _is_finite(own[0])) for own in values)
+    return [own[0] for own in values] if is_flat else None
 
 
 def _time_spent(run: _Run) -> dict[str, float]:

@@ -84,7 +84,7 @@ def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
     advantages = {id(target.episode): float(torch.as_tensor(target.advantages).mean()) for target in targets}
     completions = [
         {
-            "turns": episode.messages,
+            "turns": episode.sequences[-1].messages,
             "reward": score.reward,
             "advantage": advantages.get(id(episode)),
             "finish": episode.finish,

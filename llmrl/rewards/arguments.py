@@ -14,7 +14,7 @@ def _completion(task: Task, episode: Episode) -> Any:
     if isinstance(task.prompt, str):
         return episode.text
     # An episode that failed in reset has no turn.
-    return episode.messages or [{"role": "assistant", "content": ""}]
+    return episode.sequences[-1].messages or [{"role": "assistant", "content": ""}]
 
 
 _READERS: dict[str, Callable[[Task, Episode], Any]] = {

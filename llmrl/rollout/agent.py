@@ -21,6 +21,14 @@ from llmrl.types import Episode, Finish, Interaction, Message, Task, Tokens
 
 # Past a limit, this many calls get an empty reply, on which most loops end and return their reward. Then they fail.
 _EMPTY_REPLIES = 3
+_MAX_REFUSALS = 10  # An agent that retries for ever is stopped.
+
+
+def _cause(failure: BaseException) -> str:
+    """A task group, as in MCP's client, wraps whatever is raised inside it."""
+    if isinstance(failure, BaseExceptionGroup):
+        return _cause(failure.exceptions[0])
+    return f"{type(failure).__name__}: {failure}"
 
 
 def _gist(message: Message) -> tuple[Any, ...]:
@@ -58,7 +66,7 @@ class AgentPlay:
         self._key, self._task, self._chat, self._stop_ids, self._limits = key, task, chat, stop_ids, limits
         self._branches: list[_Branch] = []  # the one that spoke last is last
         self._in_engine: Tokens = ()
-        self._turns = self._calls_past_limit = 0
+        self._turns = self._calls_past_limit = self._refusals = 0
         self._finish: Finish = "stop"
         self._call_numbers = count(1)
 
@@ -67,29 +75,32 @@ class AgentPlay:
         try:
             scene.start({"prompt": self._task.prompt, **self._task.columns}, group_seed)
             while call := (yield from scene.next_call()):
+                if self._refusals == _MAX_REFUSALS:
+                    raise RuntimeError(f"the agent goes on calling after {_MAX_REFUSALS} refusals")
                 with suppress(InvalidStateError):  # The client has given up, so its reply is not recorded.
                     try:
                         yield from self._serve(call, derive_seed(derive_seed(group_seed, sample), self._turns + 1))
                     except (Refusal, UsageError) as refusal:
+                        self._refusals += 1
                         call.answer.set_exception(refusal if isinstance(refusal, Refusal) else Refusal(str(refusal)))
             reward = scene.reward()
             if not self._branches:
                 raise RuntimeError("the agent returned without a reply from the model")
         except Exception as failure:
-            self._finish, error = "error", f"{type(failure).__name__}: {failure}"
+            self._finish, error = "error", _cause(failure)
         scene.stop()
         return self._episode(reward, error)
 
     def _serve(self, call: Call, seed: int) -> Generator[Request, Reply]:
         ask, limits = call.ask, self._limits
-        if self._turns >= limits.turns:
-            return self._past_limit(call, "max_turns", f"max_turns={limits.turns}")
+        if self._calls_past_limit or self._turns >= limits.turns:
+            return self._past_limit(call, self._finish if self._calls_past_limit else "max_turns")
         earlier = next((each for each in reversed(self._branches) if each.is_continued_by(ask)), None)
         branch = self._opened(ask) if earlier is None else self._continued(earlier, ask)
         prompt, so_far = branch.task.prompt_ids, branch.task.prompt_ids + branch.ids
         longest = min(len(prompt) + limits.tokens, limits.context or len(prompt) + limits.tokens)
         if len(so_far) >= longest:
-            return self._past_limit(call, "length", f"max_completion_length={limits.tokens} or the model's context")
+            return self._past_limit(call, "length")
 
         room = min(filter(None, (longest - len(so_far), limits.turn_tokens, ask.max_tokens)))
         restarts = so_far[: len(self._in_engine)] != self._in_engine
@@ -102,9 +113,10 @@ class AgentPlay:
         self._branches = [each for each in self._branches if each is not earlier]
         self._branches.append(branch.extended(reply.ids[:used], [message], reply.logprobs[:used]))
 
-    def _past_limit(self, call: Call, finish: Finish, limit: str) -> None:
+    def _past_limit(self, call: Call, finish: Finish) -> None:
         self._finish, self._calls_past_limit = finish, self._calls_past_limit + 1
         if self._calls_past_limit > _EMPTY_REPLIES:
+            limit = "max_turns" if finish == "max_turns" else "max_completion_length or the model's context"
             raise Refusal(f"The episode has reached {limit}.", "context_length_exceeded")
         call.answer.set_result(Answer({"role": "assistant", "content": ""}, True, 0, 0))
 
@@ -140,5 +152,5 @@ class AgentPlay:
         ]
         whole = Episode.joined(parts)
         calls = sum(len(message.get("tool_calls", ())) for message in whole.messages)
-        opening = self._branches[0].task if self._branches else self._task
+        opening = self._branches[-1].task if self._branches else self._task
         return replace(whole, interaction=Interaction(opening, reward, calls, 0, error))

@@ -28,7 +28,10 @@ class Collector:
     def collect(
         self, tasks: Sequence[Task], seed: int, settings: RolloutSettings, stopwatch: Stopwatch
     ) -> tuple[list[Group], dict[str, float]]:
-        """A group for each task, all from the current weights, and the means of what the rewards logged."""
+        """A group for each task, all from the current weights, and the means of what the rewards logged.
+
+        They are not to be trained on, so their pictures' features stay on the rank that made them.
+        """
         with self.pipeline(settings) as pipeline:
             pipeline.add(tasks, seed)
-            return pipeline.take(stopwatch)
+            return pipeline.take(stopwatch, keeps_features=False)

@@ -23,6 +23,7 @@ from llmrl.distributed.groups import gather_groups
 from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import GlobalsSeeded, Scene, World
 from llmrl.errors import UsageError
+from llmrl.pictures import forget_features
 from llmrl.rewards.arguments import Row
 from llmrl.rewards.scoring import Grades, HeadStart, Scorer
 from llmrl.rollout.driver import Driver
@@ -96,7 +97,7 @@ class Pipeline:
         """The batch begins in the next `take`, with the weights of that moment."""
         self._batches.append((tasks, seed))
 
-    def take(self, stopwatch: Stopwatch) -> tuple[list[Group], dict[str, float]]:
+    def take(self, stopwatch: Stopwatch, *, keeps_features: bool = True) -> tuple[list[Group], dict[str, float]]:
         """A group for each task of the oldest batch, and the means of what the rewards logged."""
         (tasks, seed), ranks, self._stopwatch = self._batches[0], self._ranks, stopwatch
         globals_seed = derive_seed(seed, "globals", ranks.rank)
@@ -109,6 +110,8 @@ class Pipeline:
                 self._play_oldest(sampler)
             self._batches.popleft()
             share = self._shares.popleft()
+            if not keeps_features:
+                forget_features(*episode.pictures for group in share.episodes.values() for episode in group)
             # Environments stay open until the rewards have looked at them.
             with share.closing:
                 self._go_on_or_rest()

@@ -49,6 +49,10 @@ def checksum(path: Path) -> str:
 
 
 def _write_manifest(folder: Path, step: int | None, known: Mapping[str, str]) -> None:
+    if missing := known.keys() - {*_files(folder)}:
+        raise RunError(
+            f"{min(missing)}, which another rank wrote, is not in {folder}. All ranks must share that folder."
+        )
     checksums = {name: known.get(name) or checksum(folder / name) for name in _files(folder)}
     (folder / MANIFEST).write_text(json.dumps({"step": step, "files": checksums}, indent=1))
 

@@ -1,7 +1,6 @@
 """Uploads a trained model to the Hugging Face Hub."""
 
 from pathlib import Path
-from typing import Any
 
 import httpx2
 from huggingface_hub import HfApi
@@ -34,10 +33,13 @@ class Repository:
         """Returns the commit's address."""
         try:
             api = HfApi(token=self._token)
-            # transformers would open an earlier upload's single file, and pass over the index of several.
-            stale = "model.safetensors" if (folder / "model.safetensors.index.json").exists() else None
-            files: dict[str, Any] = {"folder_path": folder, "delete_patterns": stale}
-            return api.upload_folder(repo_id=self.name, commit_message=message, **files).commit_url
+            # An earlier upload may have split its weights differently, and a reader could take those files for ours.
+            stale = [
+                f"{stem}*.safetensors*" for stem in ("model", "critic") if any(folder.glob(f"{stem}*.safetensors"))
+            ]
+            return api.upload_folder(
+                repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale
+            ).commit_url
         except _FAILURES as error:
             raise RunError(
                 f"Cannot upload to {self.name}: {error}. The model is safe, and `hf upload {self.name} {folder}` "

@@ -148,5 +148,7 @@ def _load_rewards(specs: Any, config: TrainingConfig, parts: Mapping[Any, Part])
         if name not in sharing:
             with naming(name):
                 own = load_rewards(part.inputs.get("reward_funcs", specs), part.config.reward_weights)
-            rewards += [replace(reward, name=f"{name}/{reward.name}", datasets=[name]) for reward in own]
+            for reward in own:
+                options = {**reward.options, "weight": reward.weight}  # so that a resume notices a change
+                rewards.append(replace(reward, name=f"{name}/{reward.name}", options=options, datasets=[name]))
     return rewards

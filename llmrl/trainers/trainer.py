@@ -16,6 +16,7 @@ from transformers.trainer_utils import TrainOutput
 from llmrl.algorithms import algorithm_for
 from llmrl.config import GRPOConfig, TrainingConfig
 from llmrl.config.from_trl import Translation, trl_class
+from llmrl.config.mixture import is_mixture
 from llmrl.config.options import refuse, unknown_names
 from llmrl.config.training import REWARD_MODEL_BETA
 from llmrl.distributed.ranks import Ranks
@@ -131,6 +132,8 @@ class Trainer:
             [args.model_init_kwargs, reward_funcs, recorded_rows(train_dataset)]
         )  # From here on, no message shows their secrets.
         require_installed(args.report_to)
+        if eval_dataset is not None and is_mixture(train_dataset):
+            raise UsageError("With several datasets, give eval_dataset under the name of each.")
         named = {"advantage_func": advantage_func, "loss_func": loss_func, "teacher_model": teacher_model}
         named |= {"agent": agent, "train_dataset": train_dataset}
         inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory, **named)

@@ -9,17 +9,13 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 lines = dropwhile(lambda line: not line.startswith("|"), (DOCS / "performance.md").read_text().splitlines())
 header, _, *rows = ([cell.strip(" `*") for cell in line.split("|")] for line in takewhile(bool, lines))
-names, peers, measured, targets = (
-    [row[header.index(title)] for row in rows] for title in ("Workload", "Against", "Speed-up", "Target")
-)
+names, peers, measured = ([row[header.index(title)] for row in rows] for title in ("Workload", "Against", "Speed-up"))
 
 figure = Figure(figsize=(7, 3.6), layout="constrained")
 axes = figure.subplots()
 labels = [f"{name} ({peer})" for name, peer in zip(names, peers)]
-bars = axes.barh(labels, [float(cell.rstrip("x")) for cell in measured], label="Measured")
+bars = axes.barh(labels, [float(cell.rstrip("x")) for cell in measured])
 axes.bar_label(bars, measured, label_type="center", color="white")
-axes.plot([float(cell.rstrip("x")) for cell in targets], labels, "k|", markersize=14, label="Target")
 axes.set_xlabel("Times as fast as the peer, on two CPU cores")
 axes.invert_yaxis()
-axes.legend(loc="lower right")
 figure.savefig(DOCS / "images/speed.png", dpi=110)

@@ -53,7 +53,8 @@ def test_train_then_repeat_resume_evaluate_and_report(options, model_folder, cap
     scoring = ["--model", "run/final", "--baseline", model_folder, "--output", "scores.json"]
     assert main(["eval", "--config", "run/config.yaml", *scoring]) == 0
     scores = json.loads(Path("scores.json").read_text())
-    assert len(scores.pop("prompts")) == 1 and {"step": 3, **scores} == read_log("run", "evaluations")[-1]
+    scores["samples"] = scores.pop("prompts")
+    assert len(scores["samples"]) == 1 and {"step": 3, **scores} == read_log("run", "evaluations")[-1]
     assert main(["report", "run", "again", "-o", "page.html"]) == 0
     assert read_log("run", "completions")[-1]["prompt"] in Path("page.html").read_text()
 

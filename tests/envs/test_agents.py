@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -68,6 +69,7 @@ def test_the_gradient_is_that_of_each_call_alone_and_branches_share_the_reward(t
     for target in spy.targets[0]:
         aside, talk = target.episode.branches
         assert [len(each.messages) for each in (aside, talk)] == [1, 5]
+        assert target.episode.interaction.opening.prompt_ids == talk.prompt_ids
         assert target.episode.text == talk.text and len(target.advantages.unique()) == 1
         for branch in (aside, talk):
             logprobs = own_logprobs(model, branch)
@@ -159,13 +161,18 @@ def test_an_agent_that_hangs_or_raises_costs_only_its_episode(tmp_path):
         choice = await ask(base_url, api_key, prompt)
         if fault == "hang":
             await asyncio.Event().wait()
+        while fault == "retry":
+            with suppress(openai.BadRequestError):
+                await ask(base_url, api_key, prompt)
+        if fault == "group":
+            raise ExceptionGroup("a task group", [KeyError("the cause")])
         return sys.exit() if fault == "exit" else "yes" if fault == "text" else varied(choice)
 
-    rows = [{"prompt": "Go.", "fault": fault} for fault in ("hang", "exit", "text", None)]
-    options = {"rows": rows, "prompts_per_step": 4, "shuffle_dataset": False, "tool_timeout": 3}
+    rows = [{"prompt": "Go.", "fault": fault} for fault in ("hang", "retry", "group", "exit", "text", None)]
+    options = {"rows": rows, "prompts_per_step": 6, "shuffle_dataset": False, "tool_timeout": 3, "max_turns": 2}
     _, spy = spied_run(tmp_path, agent=unreliable, **options, **ROOMY)
     errors = [(group.episodes[0].error or "").partition(":")[0] for group in spy.groups[0]]
-    assert errors == ["TimeoutError", "Exited", "TypeError", ""]
+    assert errors == ["TimeoutError", "RuntimeError", "KeyError", "Exited", "TypeError", ""]
     assert len(spy.targets[0]) == 4 and spy.gradients[0].any()
 
 
@@ -175,7 +182,8 @@ def test_at_a_limit_an_agent_gets_empty_replies_and_its_reward_counts(tmp_path, 
         while (choice := await ask(base_url, api_key, prompt)).message.content or choice.finish_reason == "stop":
             prompt += [choice.message, user("On.")]
         with pytest.raises(openai.BadRequestError, match="has reached"):
-            for _ in range(99):
+            for _ in range(9):
+                prompt += [choice.message, user("On.")]
                 await ask(base_url, api_key, prompt)
         return 0.5
 
@@ -196,7 +204,8 @@ def test_it_trains_through_an_mcp_server(tmp_path):
                 (call,) = reply.tool_calls
                 result = await tools.call_tool(call.function.name, json.loads(call.function.arguments))
                 prompt += [reply, {"role": "tool", "tool_call_id": call.id, "content": result.content[0].text}]
-        return float("is 5" in prompt[-1]["content"])
+                prompt.append(user("Now answer."))
+        return float("is 5" in prompt[-2]["content"])
 
     turns = [[("add", '{"a": 2, "b": 3}'), "Five."], [("add", '{"a": 2, "b": 4}'), "Six."]]
     trainer = scripted(tmp_path, turns, agent=with_mcp, rewards=None)

@@ -13,17 +13,29 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 
-from llmrl import GRPOConfig, PPOConfig, RolloutGenerator, UsageError
+from llmrl import GRPOConfig, PPOConfig, RolloutGenerator, Session, UsageError
 from llmrl.cli import main
 from llmrl.data import pictures, schedule
+from llmrl.engines.builtin import rollout
 from llmrl.engines.protocol import Request
 from llmrl.engines.vllm.rollout import VllmRollout
 from llmrl.runs.export import export
 from llmrl.trainers.check import preflight
 from llmrl.trainers.inputs import Inputs
-from tests.tiny import flat_weights, low_ids, make_classifier, make_model, make_tokenizer, make_trainer, read_log, save
+from tests.tiny import (
+    flat_weights,
+    low_ids,
+    make_classifier,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    read_log,
+    save,
+    spied_run,
+)
 from tests.vision import asking, make_processor, make_seer, noise
 
 A, B = noise(0), noise(1, (50, 30))
@@ -100,6 +112,8 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     ("row", "message"),
     [
         ({"image": "nowhere/a.png"}, "There is no picture 'nowhere/a.png' in /"),
+        ({"image": "photos/17"}, "There is no picture 'photos/17'"),
+        ({"images": ["s3://bucket/key"]}, "fetches no picture from a URL"),
         ({"image": b"<html>"}, "is damaged, or is none of PNG"),
         ({"image": encoded(A, "JPEG")[:-900]}, "cannot be read: image file is truncated"),
         ({"image": encoded(Image.new("1", (9000, 9000)))}, "has 9,000 x 9,000 pixels"),
@@ -214,7 +228,7 @@ def test_a_run_is_checked_resumed_reported_evaluated_and_exported(seer, tmp_path
 
     main(["report", str(run), "--output", str(tmp_path / "report.html")])
     shown = re.findall(r'src="data:image/jpeg;base64,([^"]+)"', (tmp_path / "report.html").read_text())
-    assert [Image.open(io.BytesIO(base64.b64decode(each))).size for each in shown] == [A.size] * 2
+    assert [Image.open(io.BytesIO(base64.b64decode(each))).size for each in shown] == [A.size] * 4
 
     main(["eval", str(run), "--reward_funcs", "tests/tiny.py:low_ids", "--output", str(tmp_path / "eval.json")])
     assert (
@@ -229,3 +243,47 @@ def test_a_run_is_checked_resumed_reported_evaluated_and_exported(seer, tmp_path
     noise(9).save(tmp_path / "0.png")
     with pytest.raises(UsageError, match="train_dataset is not the same"):
         make_trainer(tmp_path / "changed", **options).train(resume_from_checkpoint=run / "checkpoint-1")
+
+
+def test_a_users_unseeded_adapter_on_the_tower_resumes(tmp_path):
+    def trainer(seed):
+        model = make_seer()
+        torch.manual_seed(seed)
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+        options = {"tokenizer": make_processor("smolvlm"), "rows": [{"prompt": "What?", "image": A}], "save_steps": 1}
+        return make_trainer(tmp_path, model=model, max_steps=seed, **options)
+
+    trainer(1).train()
+    assert trainer(2).train(True).global_step == 2
+
+
+def test_features_follow_an_edit_of_the_tower(seer):
+    session = Session(seer, GRPOConfig(precision="fp32"))
+    episodes = [session.episode({"prompt": "What?", "image": A}, "This.")]
+    (before,) = session.logprobs(episodes)
+    with torch.no_grad():
+        next(session.model.model.connector.parameters()).mul_(3)
+    session.adopt_model()
+    assert not torch.allclose(session.logprobs(episodes)[0], before, atol=1e-3)
+
+
+def test_a_tower_that_runs_out_of_memory_beside_the_cache_is_survived(seer, tmp_path, monkeypatch, caplog):
+    class Chatty:
+        def reset(self):
+            pass
+
+        def on_reply(self, text):
+            return "More."
+
+    def short_once(*arguments):
+        if next(calls) == 4:  # the first second turn
+            raise torch.OutOfMemoryError
+        return look_at(*arguments)
+
+    options = {"model": seer, "tokenizer": seer, "rows": [{"prompt": "What?", "image": A}], "prompts_per_step": 1}
+    options |= {"environment_factory": Chatty, "max_turns": 2, "max_turn_length": 3, "max_completion_length": 200}
+    _, expected = spied_run(tmp_path / "roomy", **options)
+    calls, look_at = itertools.count(), rollout.look_at
+    monkeypatch.setattr(rollout, "look_at", short_once)
+    assert spied_run(tmp_path / "short", **options)[1].completions == expected.completions
+    assert "ran out of memory" in caplog.text

@@ -85,13 +85,13 @@ def report(*runs):
 def test_runs_are_overlaid_on_true_axes(tmp_path):
     first = [{"step": 1, "reward": 0.25, "kl": None}, {"step": 2}, {"step": 3, "reward": 0.75, "note": "text"}]
     second = [{"step": 1, "reward": -1, "mine": 5}, {"step": 2, "reward": float("nan"), "loss": float("inf")}]
-    second += [{"step": 3, "mine": 6, "updates": 1}, {"step": 4, "updates": 1}]
+    second = [each | {"updates": 1} for each in second]
     page = report(
         make_run(tmp_path / "a/run", {"seed": 0, "beta": 0}, metrics=first),
         make_run(tmp_path / "b/run", {"seed": 0, "beta": 0.1}, metrics=second),
     )
     assert page.plotted("reward") == {"a/run": [(1, 0.25), (3, 0.75)], "b/run": [(1, -1)]}
-    assert page.plotted("mine") == {"b/run": [(1, 5), (3, 6)]}
+    assert page.plotted("mine") == {"b/run": [(1, 5)]}
     assert page.rows("curves")[1][:3] == ["updates", "\N{EN DASH}", "1"]
     assert "should rise" in page.chart("reward").find("p").text
     assert [caption.text.strip() for caption in page.root.iter("figcaption")] == ["reward", "loss", "mine"]
@@ -120,7 +120,7 @@ def test_a_real_run_opens_with_before_and_after_its_warnings_and_replies(tmp_pat
     page, (before, after) = report(tmp_path), read_log(tmp_path, "evaluations")
     _, scores, header, *samples = page.rows("result")
     low, high = (after[f"eval_reward_{end}"] for end in ("low", "high"))
-    assert scores[:2] == ["reward", "0 to 4"] and scores[2].startswith(f"{before['eval_reward']:.3g} (")
+    assert scores[:2] == ["reward", "4"] and scores[2].startswith(f"{before['eval_reward']:.3g} (")
     assert scores[3] == f"{after['eval_reward']:.3g} ({low:.3g} to {high:.3g})"
     assert header[1:] == ["Before", "After"] and [row[0] for row in samples] == [row["prompt"] for row in HELD_OUT[::2]]
     opening = page.root.find(".//section[@id='result']")
@@ -128,6 +128,12 @@ def test_a_real_run_opens_with_before_and_after_its_warnings_and_replies(tmp_pat
     assert [caption.text for caption in opening.iter("figcaption")] == ["reward"]
     assert not page.root.findall(".//section[@id='evaluations']//figure")
     assert "your own code" not in "".join(page.root.itertext())
+
+
+def test_evaluations_that_cannot_be_compared_show_no_before(tmp_path):
+    evaluations = [{"step": step, "eval_reward": 0.5, "samples": [group(step)]} for step in (0, 9)]
+    rows = report(make_run(tmp_path / "a", evaluations=evaluations)).rows("result")
+    assert rows[1:] == [["reward", "9", "\N{EN DASH}", "0.5", "\N{EN DASH}"]]
 
 
 def test_time_is_summed_by_phase(tmp_path):
@@ -193,9 +199,10 @@ def test_markup_stays_text_in_a_browser(tmp_path):
     run = make_run(
         tmp_path / ATTACK,  # Its slash makes two folders, and a second run keeps both in the name.
         {ATTACK: ATTACK},
-        metrics=[{"step": 1, ATTACK: 1}, {"step": 2, ATTACK: 2, f"flat {ATTACK}": 1}],
+        metrics=[{"step": n, ATTACK: n, f"flat {ATTACK}": 1} for n in (1, 2)],
         evaluations=[
-            {"step": n, f"eval_{ATTACK}": n, f"eval_datasets/{ATTACK}/reward": 1, "samples": [group(n, ATTACK, ATTACK)]}
+            {"step": n, f"eval_{ATTACK}": n, f"eval_datasets/{ATTACK}/reward": 1, "eval_reward_change": 0}
+            | {"samples": [group(n, ATTACK, ATTACK)]}
             for n in range(3)
         ],
         events=[{"step": 1, "event": ATTACK, "text": ATTACK}],

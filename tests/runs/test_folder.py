@@ -16,6 +16,7 @@ from transformers import TrainerCallback
 
 from llmrl import RunError, UsageError
 from llmrl.cli import main
+from llmrl.runs.files import whole_or_nothing
 from llmrl.runs.folder import RunFolder
 from tests.runs.test_resume import FIXTURE, fixture_trainer
 from tests.tiny import HELD_OUT, flat_weights, low_ids, make_model, make_trainer, read_log, save, spied_run
@@ -277,3 +278,11 @@ def test_a_closed_pipe_does_not_end_training(tmp_path, monkeypatch):
     with open(writer, "w") as pipe:
         monkeypatch.setattr(sys, "stdout", pipe)
         assert make_trainer(tmp_path, rewards=chatty, max_steps=2).train().global_step == 2
+
+
+def test_a_folder_that_lacks_another_ranks_file_replaces_nothing(tmp_path):
+    with whole_or_nothing(tmp_path / "final", 1) as folder:
+        (folder / "config.json").write_text("{}")
+    with pytest.raises(RunError, match="another rank wrote"), whole_or_nothing(tmp_path / "final", 2, {"part": "sum"}):
+        pass
+    assert (tmp_path / "final/config.json").exists()

@@ -112,6 +112,9 @@ def test_a_resume_notices_a_changed_weight_or_prompt(tmp_path):
         changed = mixture(words=mixture()["words"] | change)
         with pytest.raises(UsageError, match="train_dataset is not the same"):
             make_trainer(tmp_path, rows=changed, save_steps=1).train(True)
+    with pytest.raises(UsageError, match="sums/near's weight is not the same"):
+        make_trainer(tmp_path, rows=mixture(sums=mixture()["sums"] | {"reward_weights": [2]})).train(True)
+    make_trainer(tmp_path, rows=mixture(words=mixture()["words"] | {"skip_long_prompts": True})).train(True)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,8 @@ def test_drawing_by_signal_needs_rows_that_come_round_again(tmp_path):
 def test_check_train_eval_and_report_from_yaml(tmp_path, capsys):
     (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"{n}+1,{n + 1}\n" for n in range(9)))
     (tmp_path / "words.txt").write_text("".join(f"{row['prompt']}\n" for row in WORDS))
-    sums = {"train_dataset": str(tmp_path / "sums.csv"), "prompt_column": "question", "reward_funcs": "math_reward"}
+    sums = {"train_dataset": str(tmp_path / "sums.csv"), "reward_funcs": "math_reward"}
+    sums |= {"prompt_template": "Solve: {question}", "system_prompt": "# Rules"}
     settings = {
         "model": save(make_model(), tmp_path / "model"),
         "train_dataset": {"sums": sums, "words": {"train_dataset": str(tmp_path / "words.txt")}},
@@ -156,4 +160,5 @@ def test_check_train_eval_and_report_from_yaml(tmp_path, capsys):
     capsys.readouterr()
     assert not main(["eval", str(tmp_path / "run")])
     assert "words, 2 prompts" in capsys.readouterr().out
+    assert "# Rules" in (tmp_path / "run/eval-1.json").read_text()
     assert not main(["report", str(tmp_path / "run")])

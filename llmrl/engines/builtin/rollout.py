@@ -72,8 +72,15 @@ class BuiltinRollout(Rollout):
         return self._scheduler.busy or self._in_flight is not None
 
     def submit(self, request: Request) -> None:
-        if request.pictures:
-            self._scheduler.pictures[request.key] = look_at(self._runner.network, request.pictures)
+        while request.pictures:
+            try:
+                self._scheduler.pictures[request.key] = look_at(self._runner.network, request.pictures)
+                break
+            except torch.OutOfMemoryError:
+                self._stage = "reserve"
+                if not (self._runner.pool.capacity and self._lower_budget()):
+                    raise
+            self._drop_cache()
         self._scheduler.submit(request)
 
     def release(self, key: int) -> None:
@@ -98,10 +105,13 @@ class BuiltinRollout(Rollout):
                 self._scheduler.end_turn(reply.key)
             return replies
         # Only here has the traceback let go of the step's tensors.
+        self._drop_cache()
+        return []
+
+    def _drop_cache(self) -> None:
         self._in_flight = None
         self.close()
         torch.cuda.empty_cache()
-        return []
 
     def _lower_budget(self) -> bool:
         """Halves what the failed stage depends on, and starts again with an empty cache. False if nothing is left."""

@@ -100,7 +100,7 @@ class VllmEngine:
         lora_rank = adapter_rank(model)
         self._is_adapter = lora_rank is not None
         served = self._on_servers(lambda server: _check_settings(server, settings, lora_rank))
-        self._context = min(each.context for each in served.values())
+        self.context = min(each.context for each in served.values())
         dtypes = {getattr(torch, each.dtype) for each in served.values()}
         self.reports_tempered = all(each.logprobs_mode == "processed_logprobs" for each in served.values())
         self._dtype = dtypes.pop() if len(dtypes) == 1 else policy.dtype
@@ -122,7 +122,7 @@ class VllmEngine:
         return self._ranks.on_main(on_each)
 
     def start(self, sampling: Sampling) -> VllmRollout:
-        return VllmRollout(self._connect(), self._newest, sampling, self._context, self._ranks.rank)
+        return VllmRollout(self._connect(), self._newest, sampling, self.context, self._ranks.rank)
 
     def _newest(self) -> Snapshot:
         if self._snapshot is None:
@@ -208,7 +208,7 @@ class VllmEngine:
     def _sample_probe(self, snapshot: Snapshot) -> list[Tokens]:
         """The model's own words, where rounding is as it will be in training. On unlikely text it is larger."""
         vocabulary = self._policy.config.vocab_size
-        length = min(_PROBE_TOKENS, self._context - 2, (self._policy.traits.context or self._context) - 1)
+        length = min(_PROBE_TOKENS, self.context - 2, (self._policy.traits.context or self.context) - 1)
 
         async def text(seed: int, server: Server) -> Tokens:
             start = (derive_seed(seed) % min(vocabulary, 1000),)

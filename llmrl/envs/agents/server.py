@@ -1,9 +1,11 @@
 """Serves chat completions on loopback. A request's key says which episode it belongs to."""
 
 import asyncio
+import resource
 import secrets
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -54,6 +56,10 @@ class Server:
     """It has a thread and an event loop of its own, so that an agent may call it with a blocking client."""
 
     def __init__(self) -> None:
+        # Each open episode holds both ends of a connection, and the usual soft limit is 1,024 files.
+        with suppress(ValueError, OSError):
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.mailboxes: dict[str, Mailbox] = {}
         self._numbers, self._stop = count(1), Future[None]()
         port = Future[int]()
