@@ -46,6 +46,9 @@ class Features:
     two_way_layers: frozenset[int] = frozenset()  # in which neighbouring placeholders all attend to each other
 
 
+type Seen = Sequence[tuple[tuple[int, ...], Features]]  # for each picture of a prompt, its places and its features
+
+
 class Picture:
     """It is decoded whenever its pixels are needed, so that tasks stay small. The sampler leaves its features here."""
 

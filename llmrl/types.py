@@ -19,6 +19,11 @@ Cursor = int | dict[str, Any]  # how far a schedule has been drawn; a dict for a
 Finish = Literal["stop", "length", "max_turns", "error"]
 
 
+def has_picture_parts(prompt: Prompt) -> bool:
+    """`as_prompt` has joined the parts of every other message."""
+    return not isinstance(prompt, str) and any(isinstance(turn.get("content"), list) for turn in prompt)
+
+
 def text_of(content: Any) -> Any:
     """A message's content without its pictures."""
     return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content

@@ -136,9 +136,8 @@ class Algorithm(ABC):
     def _shaped(self, episode: Episode, reward: float) -> float:
         """With DAPO's penalty for running into the last part of the length limit (Yu et al. 2025)."""
         buffer = self.config.overlong_buffer * self.config.max_completion_length
-        overrun = max(len(each.completion_ids) for each in episode.sequences) - (
-            self.config.max_completion_length - buffer
-        )
+        longest = max(len(each.completion_ids) for each in episode.sequences)
+        overrun = longest - (self.config.max_completion_length - buffer)
         return reward - max(overrun, 0) / buffer if buffer else reward
 
     def _kl_penalty(self, measured: Measured, beta: float) -> Tensor:

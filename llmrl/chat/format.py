@@ -15,7 +15,7 @@ from llmrl.chat.tool_calls import ToolParser, find_tool_parser
 from llmrl.errors import UsageError
 from llmrl.models.vision.processor import Processor
 from llmrl.pictures import Picture, Shown
-from llmrl.types import Message, Prompt, Task, Tokens
+from llmrl.types import Message, Prompt, Task, Tokens, has_picture_parts
 
 logger = logging.getLogger("llmrl")
 
@@ -55,8 +55,7 @@ class ChatFormat:
     def render(self, prompt: Prompt, *, tools: Sequence[Any] = (), add_generation_prompt: bool = True) -> str:
         if isinstance(prompt, str):
             return prompt
-        has_pictures = self.reads_pictures and any(isinstance(turn.get("content"), list) for turn in prompt)
-        template = self._picture_template if has_pictures else self._template
+        template = self._picture_template if self.reads_pictures and has_picture_parts(prompt) else self._template
         return template.render(prompt, tools, open_reply=add_generation_prompt)
 
     @property

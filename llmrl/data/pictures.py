@@ -16,7 +16,7 @@ lazy from PIL import Image
 from llmrl.data.layouts import is_picture_part, parsed_cell, picture_columns
 from llmrl.errors import UsageError
 from llmrl.pictures import FORMATS, Picture, Source, in_rgb, opened
-from llmrl.types import Message, Prompt
+from llmrl.types import Message
 
 PICTURE_COLUMNS = ("image", "images")
 MAX_PIXELS = 2**26  # 8,192 x 8,192, which takes 200 MB when decoded
@@ -92,11 +92,6 @@ def placed(prompt: list[Message], given: Sequence[Any]) -> tuple[list[Message], 
 
     remaining = iter(given)
     return [*map(bare, prompt)], [next(remaining) if content is None else content for content in contents]
-
-
-def has_picture_parts(prompt: Prompt) -> bool:
-    """`as_prompt` has joined the parts of every other message."""
-    return not isinstance(prompt, str) and any(isinstance(turn.get("content"), list) for turn in prompt)
 
 
 def may_hold_pictures(row: Any) -> bool:

@@ -10,7 +10,7 @@ from llmrl.data import layouts, pictures
 from llmrl.data.pictures import PICTURE_COLUMNS
 from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
-from llmrl.types import Prompt, Task
+from llmrl.types import Prompt, Task, has_picture_parts
 
 NumberedRow = tuple[int, Mapping[str, Any]]
 
@@ -104,7 +104,7 @@ class TaskReader:
             _require(row, column, advice)
         prompt, tools = self._as_chat(prompt), self.tools_for(row)
         images = pictures.listed(row[picture_column]) if picture_column else []
-        if images or pictures.has_picture_parts(prompt):
+        if images or has_picture_parts(prompt):
             prompt, images = self._with_places(prompt, images)
         text = self.chat.render(prompt, tools=tools)
         if len(text) > MAX_CHARACTERS and not self.skip_long_prompts:
@@ -129,10 +129,10 @@ class TaskReader:
         """The one that the model is to see. Any other must be of use to the template or a reward."""
         found, sees = layouts.picture_columns(row), self.chat.reads_pictures
         for name in PICTURE_COLUMNS if sees else ():
+            if name in found or not pictures.listed(cell := row.get(name)):
+                continue
             # Whatever it holds is meant as a picture, unless a reward reads it and it names no file.
-            is_read = any(name == needed for needed, _ in self.needed_columns)
-            is_file = isinstance(row.get(name), str) and pictures.find_file(row[name], self.folders)
-            if name not in found and pictures.listed(row.get(name)) and (is_file or not is_read):
+            if not self._is_needed(name) or (isinstance(cell, str) and pictures.find_file(cell, self.folders)):
                 found.append(name)
         if not found:
             return None
@@ -142,10 +142,13 @@ class TaskReader:
             raise UsageError("Both 'image' and 'images' hold pictures. Keep one of these columns.")
         if shown:
             return shown[0]
-        if unused := [name for name in found if all(name != needed for needed, _ in self.needed_columns)]:
+        if unused := [name for name in found if not self._is_needed(name)]:
             why = "only `image` or `images` is shown to the model" if sees else "the model reads text alone"
             raise UsageError(f"The column {unused[0]!r} holds images, and {why}. Drop or rename that column.")
         return None
+
+    def _is_needed(self, column: str) -> bool:
+        return any(column == needed for needed, _ in self.needed_columns)
 
     def _lacks_picture(self, row: Mapping[str, Any], text: str) -> bool:
         is_empty = self.chat.reads_pictures and any(not pictures.listed(row[n]) for n in PICTURE_COLUMNS if n in row)

@@ -32,7 +32,7 @@ from llmrl.models.recurrent.segments import CALL_TOKENS, Recurrence, segments_of
 from llmrl.models.trunk import hidden_states, output_head
 from llmrl.models.vision.overlay import Overlay, Stretch
 from llmrl.models.vision.sight import NOT_FOR_CRITIC_MODEL, Sight, plain_path_refusal
-from llmrl.pictures import Features, Shown
+from llmrl.pictures import Seen, Shown
 from llmrl.types import Batch, Tree
 
 logger = logging.getLogger("llmrl")
@@ -167,8 +167,7 @@ class Network(nn.Module):
     def _logit_blocks(self, hidden: Tensor) -> list[Tensor]:
         return [self.traits.finish_logits(block) for block in logit_blocks(output_head(self.model), hidden)]
 
-    def features(self, pictures: Sequence[Shown]) -> list[tuple[tuple[int, ...], Features]]:
-        """Each picture's places in its prompt, and its features."""
+    def features(self, pictures: Sequence[Shown]) -> Seen:
         if (sight := self.sight) is None:
             raise UsageError(NOT_FOR_CRITIC_MODEL)
         if hasattr(self, "reshard"):  # as FSDP2 leaves it

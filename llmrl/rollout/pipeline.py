@@ -178,11 +178,8 @@ class Pipeline:
         # Another thread cannot copy the state while this one changes it.
         state = own_copy(self._state) if self._is_ahead and self._scorer.reads_state else None
         for place, number in enumerate(self._ranks.share(range(len(tasks)))):
-            task, own, on_end = (
-                share.tasks[place],
-                share.scenes.get(place, []),
-                partial(self._end_group, share, place, state),
-            )
+            task, own = share.tasks[place], share.scenes.get(place, [])
+            on_end = partial(self._end_group, share, place, state)
             sampler.add_group(driver, task, derive_seed(seed, number), self._settings, own, on_end)
 
     def _end_group(self, share: _Share, place: int, state: Any, episodes: list[Episode]) -> None:

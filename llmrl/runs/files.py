@@ -49,11 +49,12 @@ def checksum(path: Path) -> str:
 
 
 def _write_manifest(folder: Path, step: int | None, known: Mapping[str, str]) -> None:
-    if missing := known.keys() - {*_files(folder)}:
+    names = _files(folder)
+    if missing := known.keys() - names:
         raise RunError(
             f"{min(missing)}, which another rank wrote, is not in {folder}. All ranks must share that folder."
         )
-    checksums = {name: known.get(name) or checksum(folder / name) for name in _files(folder)}
+    checksums = {name: known.get(name) or checksum(folder / name) for name in names}
     (folder / MANIFEST).write_text(json.dumps({"step": step, "files": checksums}, indent=1))
 
 

@@ -7,7 +7,7 @@ torch.distributed.checkpoint writes slices instead, which one rank would have to
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import batched
 from pathlib import Path
@@ -63,7 +63,7 @@ class Parts:
 
     ranks: Ranks
     folder: Path
-    checksums: dict[str, str] = field(default_factory=dict)  # by file; each writer works out its own
+    checksums: dict[str, str]  # by file; each writer works out its own
 
     def write(self, stem: str, tensors: Tensors) -> None:
         """What fits one file, and all that a single process writes, goes in `stem.safetensors`."""

@@ -128,9 +128,8 @@ class Trainer:
         args = _with_quantization(args, quantization_config)
         # Whatever can be refused without the weights is, before they load.
         self.ranks = ranks = Ranks.join()
-        redacted(
-            [args.model_init_kwargs, reward_funcs, recorded_rows(train_dataset)]
-        )  # From here on, no message shows their secrets.
+        # From here on, no message shows their secrets.
+        redacted([args.model_init_kwargs, reward_funcs, recorded_rows(train_dataset)])
         require_installed(args.report_to)
         if eval_dataset is not None and is_mixture(train_dataset):
             raise UsageError("With several datasets, give eval_dataset under the name of each.")

@@ -15,9 +15,8 @@ import torch
 
 from llmrl import RunError, UsageError
 from llmrl.cli import main
-from llmrl.runs.state import Position
 from tests.engines.test_engines import counting
-from tests.envs.test_episodes import scripted
+from tests.envs.test_episodes import explore, scripted
 from tests.tiny import (
     Spy,
     flat_gradient,
@@ -60,7 +59,7 @@ async def rewrites(prompt, base_url, api_key):
 
 
 def episodes_of(trainer):
-    return [episode for group in trainer.loop.explore(Position(beta=0.0)).groups for episode in group.episodes]
+    return [episode for group in explore(trainer).groups for episode in group.episodes]
 
 
 def test_the_gradient_is_that_of_each_call_alone_and_branches_share_the_reward(tmp_path):

@@ -2,14 +2,13 @@
 
 import heapq
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from llmrl.models.recurrent.segments import Segment
-from llmrl.pictures import Features
+from llmrl.pictures import Seen
 
 type PageList = array[int]  # of 32-bit numbers, so that many join into one table at the speed of a copy
-type Seen = Sequence[tuple[tuple[int, ...], Features]]  # for each picture of a prompt, its places and its features
 
 
 class Pages:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmrl.engines.builtin.pages import Plan, Seen
+from llmrl.engines.builtin.pages import Plan
 from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.models.attention.interface import Layout, Scoring, additive_mask
@@ -15,7 +15,7 @@ from llmrl.models.hardware import upload
 from llmrl.models.network import Network
 from llmrl.models.recurrent.mixers import Router
 from llmrl.models.vision.overlay import Overlay, Stretch
-from llmrl.pictures import Shown
+from llmrl.pictures import Seen, Shown
 
 
 def look_at(network: Network, pictures: Sequence[Shown]) -> Seen:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, count, pairwise
 from operator import attrgetter
 
-from llmrl.engines.builtin.pages import PageList, Pages, Plan, Seen
+from llmrl.engines.builtin.pages import PageList, Pages, Plan
 from llmrl.engines.builtin.states import States
 from llmrl.engines.drawing import Draft
 from llmrl.engines.protocol import Request
 from llmrl.packing import shared_length
-from llmrl.pictures import past_picture
+from llmrl.pictures import Seen, past_picture
 from llmrl.types import Tokens
 
 # An episode is admitted only if all that are running can still grow by this many tokens.

@@ -1,6 +1,6 @@
 """Lays the features and rotary positions of pictures over one packed forward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,13 @@ from llmrl.models.attention.tree import TwoWay
 from llmrl.models.hardware import upload
 from llmrl.models.recurrent.mixers import Router
 from llmrl.models.trunk import hidden_states, language_model
-from llmrl.pictures import FIRST_KEY, Features
+from llmrl.pictures import FIRST_KEY, Seen
 
 
 class Stretch(NamedTuple):
     """Some tokens of one episode, in a row. Stretches may share tokens of the pass, as the branches of a tree do."""
 
-    pictures: Sequence[tuple[tuple[int, ...], Features]]  # all of the episode's, each after its places in the prompt
+    pictures: Seen  # all of the episode's
     start: int  # in the episode
     tokens: np.ndarray  # where each is in the pass
 
