@@ -10,7 +10,7 @@ max_steps: 15
 # A teacher needs no group to compare with, so the quickstart's 64 replies a step can each have their own prompt.
 prompts_per_step: 64
 num_generations: 1
-# Every token gets a signal of its own, which bears a higher rate than rewards do.
+# Every token gets a signal of its own, so the learning rate can be higher than with rewards.
 learning_rate: 3.0e-5
 lr_scheduler_type: linear
 output_dir: runs/addition_distill

@@ -29,15 +29,15 @@ def train_reward_model(model, pairs, folder):
 
 
 def main(model, pairs_file, output_dir, **ppo_options):
-    judge = Path(output_dir, "reward_model")
-    if judge.exists():
-        raise SystemExit(f"{judge} already exists. Choose another output folder.")
+    reward_model = Path(output_dir, "reward_model")
+    if reward_model.exists():
+        raise SystemExit(f"{reward_model} already exists. Choose another output folder.")
     pairs = load_rows(str(pairs_file), wanted=("prompt", "chosen", "rejected"))
-    reward_trainer = train_reward_model(model, pairs, str(judge))
+    reward_trainer = train_reward_model(model, pairs, str(reward_model))
     config = PPOConfig(
-        output_dir=Path(output_dir, "ppo"), beta=0.05, critic="separate", critic_model=judge, **ppo_options
+        output_dir=Path(output_dir, "ppo"), beta=0.05, critic="separate", critic_model=reward_model, **ppo_options
     )
-    PPOTrainer(model, str(judge), config, pairs.select_columns("prompt")).train()
+    PPOTrainer(model, str(reward_model), config, pairs.select_columns("prompt")).train()
     return reward_trainer
 
 

@@ -1,5 +1,5 @@
-# As multi_node.yaml, but each eight neighbouring ranks shard a copy of the model of their own. Weights are gathered
-# within a copy only, and gradients cross between copies once for each update.
+# As multi_node.yaml, but each group of eight ranks holds its own sharded copy of the model. Weights are gathered
+# within a group only, and gradients cross between groups once for each update.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 2
