@@ -12,8 +12,8 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from llmrl.data.decoding import without_fetching
 from llmrl.data.formats import DECOMPRESSORS, TEXT_READERS, Columns
-from llmrl.data.pictures import undecoded
 from llmrl.data.storage import CHUNK_ROWS, chunk_rows, store
 from llmrl.errors import UsageError
 
@@ -58,7 +58,7 @@ def load_rows(
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise UsageError(f"{source}: {missing}{cause or error}") from error
 
-    rows = undecoded(rows)
+    rows = without_fetching(rows)
     first = next(iter(rows), None)  # A stream may not know its columns in advance.
     if first is None:
         raise UsageError(f"{source} has no rows.")
@@ -69,7 +69,7 @@ def load_rows(
 
 def _check_choice(source: str | Path, kind: str, choice: str | None, choices: Collection[str]) -> None:
     if choice is not None and choice not in choices:
-        raise UsageError(f"{source} has no {kind} {choice!r}. Its {kind}s: {', '.join(choices) or 'none'}.")
+        raise UsageError(f"{source} has no {kind} {choice!r}. Its {kind}s: {', '.join(map(str, choices)) or 'none'}.")
 
 
 def _kind(path: Path) -> str:

@@ -1,16 +1,15 @@
 """Finds the pictures of a row, and checks that each can be read."""
 
 import base64
-import copy
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-lazy import datasets
 lazy from PIL import Image
 
 from llmrl.data.layouts import is_picture_part, parsed_cell, picture_columns
@@ -22,25 +21,6 @@ PICTURE_COLUMNS = ("image", "images")
 MAX_PIXELS = 2**26  # 8,192 x 8,192, which takes 200 MB when decoded
 _ADDRESS = re.compile(r"(?i)[a-z][a-z0-9+.-]+://")
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,")
-
-
-def _image_features(feature: Any) -> Iterator[Any]:
-    if isinstance(feature, datasets.Image):
-        yield feature
-    for part in feature.values() if isinstance(feature, Mapping) else filter(None, [getattr(feature, "feature", None)]):
-        yield from _image_features(part)
-
-
-def undecoded(rows: Any) -> Any:
-    """`datasets` would decode each picture of a row that is only looked at, fetch URLs, and name no row in an error."""
-    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
-        return rows
-    if not any(feature.decode for feature in _image_features(rows.features)):
-        return rows
-    rows = copy.deepcopy(rows)  # This does not copy its table.
-    for feature in _image_features(rows.info.features):
-        feature.decode = False
-    return rows
 
 
 def listed(cell: Any) -> list[Any]:
@@ -104,12 +84,18 @@ def may_hold_pictures(row: Any) -> bool:
 
 
 def find_file(name: str | os.PathLike, folders: Sequence[Path]) -> Path | None:
-    """A relative path is looked for beside the data, and then in the working directory."""
-    path = os.path.expanduser(name.strip() if isinstance(name, str) else name)
-    return next((found for folder in (*folders, Path.cwd()) if os.path.isfile(found := folder / path)), None)
+    """A relative path is looked for beside the data, and then in the working directory.
+
+    The data may come from Windows, which writes backslashes, or from macOS, which writes accents apart.
+    """
+    path = os.path.expanduser(name.strip() if isinstance(name, str) else os.fsdecode(name))
+    spellings = (path, *(unicodedata.normalize(form, path.replace("\\", "/")) for form in ("NFC", "NFD")))
+    places = (folder / spelling for spelling in spellings for folder in (*folders, Path.cwd()))
+    return next(filter(os.path.isfile, places), None)
 
 
-def _source(value: Any, folders: Sequence[Path]) -> Source:
+def local_source(value: Any, folders: Sequence[Path]) -> Source:
+    """Every picture passes through here, so that none is fetched."""
     if isinstance(value, Mapping) and {"bytes", "path"} & value.keys():
         value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):
@@ -134,7 +120,7 @@ def read_picture(value: Any, folders: Sequence[Path]) -> Picture:
     """It is decoded in full, since a file that was cut short shows only then."""
     name = "A picture"
     try:
-        source = _source(value, folders)
+        source = local_source(value, folders)
         name = f"The picture {source}" if isinstance(source, Path) else name
         with opened(source) if isinstance(source, Path | bytes) else nullcontext(source) as image:
             if not 0 < image.width * image.height <= MAX_PIXELS:

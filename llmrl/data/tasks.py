@@ -11,12 +11,13 @@ from llmrl.data.pictures import PICTURE_COLUMNS
 from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
 from llmrl.types import Prompt, Task, has_picture_parts
+lazy from llmrl.data.decoding import without_fetching  # `datasets` is slow to import
 
 NumberedRow = tuple[int, Mapping[str, Any]]
 
 # A tokenizer takes some hundred bytes for each character, and aborts the process if it cannot get them.
 MAX_CHARACTERS, _CHARACTERS_AT_ONCE = 4_000_000, 1_000_000
-_PICTURES_AT_ONCE = 16  # rows, which a stream gives decoded
+_PICTURES_AT_ONCE = 16  # rows, which a stream may give decoded
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class TaskReader:
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""
-        if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed := list(prompts))):
+        listed = list(prompts if isinstance(prompts, list | tuple) else without_fetching(prompts))
+        if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed)):
             raise UsageError("prompts is a list of texts, chats or rows. Put a single one in brackets.")
         rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
         return self.read(list(enumerate(rows, 1)))

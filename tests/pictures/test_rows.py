@@ -113,16 +113,10 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     [
         ({"image": "nowhere/a.png"}, "There is no picture 'nowhere/a.png' in /"),
         ({"image": "photos/17"}, "There is no picture 'photos/17'"),
-        ({"images": ["s3://bucket/key"]}, "fetches no picture from a URL"),
         ({"image": b"<html>"}, "is damaged, or is none of PNG"),
         ({"image": encoded(A, "JPEG")[:-900]}, "cannot be read: image file is truncated"),
         ({"image": encoded(Image.new("1", (9000, 9000)))}, "has 9,000 x 9,000 pixels"),
         ({"image": np.zeros((4, 4))}, "must be a PIL image"),
-        ({"image": "http://127.0.0.1:9/a.png"}, "fetches no picture from a URL"),
-        (
-            {"prompt": [{"role": "user", "content": [{"type": "image", "url": "http://127.0.0.1:9/a"}]}]},
-            "fetches no picture from a URL",
-        ),
         ({"images": [A] * 30}, "do not fit the model's context"),
         ({"prompt": MARKED}, "places for 1 pictures, and `image` or `images` holds 0"),
         ({"prompt": MARKED, "images": [A, B]}, "places for 1 pictures, and `image` or `images` holds 2"),
@@ -139,13 +133,18 @@ def test_a_bad_picture_is_an_error_that_names_its_row(read, row, message):
         read([{"prompt": QUESTION, "image": A}, {"prompt": QUESTION} | row])
 
 
-@pytest.mark.parametrize(
-    "cell", [{"bytes": b"junk", "path": None}, {"bytes": None, "path": "http://127.0.0.1:9/a.png"}]
-)
-def test_datasets_neither_decodes_nor_fetches(read, cell):
+def test_a_damaged_picture_in_an_image_feature_names_its_row(read):
     features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
-    with pytest.raises(UsageError, match=r"eval_dataset, row 1: (A picture is damaged|llmrl fetches no)"):
-        read(datasets.Dataset.from_list([{"prompt": "What?", "images": [cell]}], features))
+    with pytest.raises(UsageError, match="eval_dataset, row 1: A picture is damaged"):
+        read(datasets.Dataset.from_list([{"prompt": "What?", "images": [b"junk"]}], features))
+
+
+def test_paths_as_other_systems_write_them(read, tmp_path):
+    (tmp_path / "photos").mkdir()
+    A.save(tmp_path / "photos/caf\u00e9.png")
+    B.save(tmp_path / "photos/the\u0301.png")
+    (tmp_path / "rows.csv").write_text("prompt,images\nWhat?,photos\\cafe\u0301.png\nWhat?,photos/th\u00e9.png\n")
+    assert seen(read(tmp_path / "rows.csv")) == seen(read([{"prompt": "What?", "image": each} for each in (A, B)]))
 
 
 def test_a_stream_of_pictures_is_checked_a_few_rows_at_a_time(seer, monkeypatch):
@@ -163,12 +162,12 @@ def test_a_stream_of_pictures_is_checked_a_few_rows_at_a_time(seer, monkeypatch)
     assert max(counts) < 60
 
 
-def test_what_cannot_see_is_refused_by_name(seer, model_folder, tmp_path):
+def test_what_cannot_see_is_refused_by_name(seer, model_folder, tmp_path, listener):
     rows = [{"prompt": asking(A, "What?")}]
     text_only = save(make_model(vocab_size=300), tmp_path / "text", make_processor("smolvlm").tokenizer)
     for model, config, more, message in [
         (model_folder, GRPOConfig(), {}, "There is a picture, and .* reads text alone"),
-        (seer, GRPOConfig(vllm_server_base_url="http://127.0.0.1:9"), {}, "sends no pictures to vLLM"),
+        (seer, GRPOConfig(vllm_server_base_url=listener.url), {}, "sends no pictures to vLLM"),
         (seer, GRPOConfig(), {"teacher_model": text_only}, "teacher_model reads text alone"),
         (seer, PPOConfig(critic="separate", critic_model=text_only), {}, "critic_model cannot read pictures"),
     ]:
