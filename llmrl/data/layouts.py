@@ -22,6 +22,7 @@ _SHAREGPT_ROLES = {
     "observation": "tool",
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
+_ITEM_END = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(?P<gap>\s++(?=['"{]))?""")
 _PICTURE_COLUMN = re.compile(r"(?i)(?:image|img|picture|photo)s?(?:[_ ](?:path|url|file|filename)s?)?")
 _PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)(?:\?\S*|['\"]\])?\s*$|^data:image/")
 _MAY_HOLD_PICTURES = re.compile(r"(?i)image|img|picture|photo|screenshot|figure|diagram|^file_name$")
@@ -32,9 +33,9 @@ def parsed_cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-        # NumPy prints an array's items without commas between them.
+        # NumPy prints an array's items without commas, and Python would read ['a' 'b'] as ['ab'].
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(re.sub(r"\}\r?\n\s*\{", "}, {", value.strip()))
+            return ast.literal_eval(_ITEM_END.sub(lambda end: end[0] + "," * bool(end["gap"]), value.strip()))
     return value
 
 

@@ -217,6 +217,12 @@ def test_a_repository_with_subsets_and_splits(tmp_path, suffix):
         load_rows(source, subset="main", split="dev")
 
 
+def test_a_folder_that_names_no_splits_has_only_train(tmp_path):
+    save(tmp_path / "rows.csv", ROWS[:1])
+    with pytest.raises(UsageError, match=r"no split 'test'\. Its splits: train"):
+        load_rows(str(tmp_path), split="test")
+
+
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 def test_an_edit_is_seen_even_with_the_same_size_and_time(tmp_path, suffix, in_folder):

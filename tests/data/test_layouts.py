@@ -12,6 +12,7 @@ import pytest
 
 from llmrl import GRPOConfig, UsageError
 from llmrl.cli.arguments import parse
+from llmrl.data.layouts import parsed_cell
 from llmrl.data.templates import filled
 from llmrl.rewards.loading import load_rewards
 from llmrl.rewards.scoring import Scorer
@@ -83,6 +84,12 @@ def test_other_layouts_give_our_own_tasks(read, tmp_path, layout, name):
             read(tmp_path / name)
     else:
         assert read(tmp_path / name) == read(CLEAN)
+
+
+def test_a_list_of_texts_that_numpy_has_printed_keeps_its_items(tmp_path):
+    choices = ["Paris", "it's", "a \"b\" 'c' } {", "", "long " * 20, "back\\"]
+    through_parquet_to_csv([{"choices": choices}], tmp_path / "a.csv")
+    assert parsed_cell(pd.read_csv(tmp_path / "a.csv")["choices"][0]) == parsed_cell(repr(choices)) == choices
 
 
 def test_a_row_gets_its_own_gold_among_rows_that_have_an_answer_column(read):
