@@ -14,7 +14,6 @@ from jsonargparse import ArgumentParser, Namespace
 from llmrl import classic
 from llmrl.classic import config as configs
 from llmrl.errors import UsageError
-from llmrl.progress import expendable_output
 lazy from llmrl.classic.console import describe_learning, describe_returns, describe_start_value, progress_bar
 lazy from llmrl.classic.environments import gamma_for
 lazy from llmrl.classic.run_folder import prepare_folder, write_run
@@ -50,7 +49,6 @@ _EVALUATE = "score a saved policy"
 _SETTINGS_FILE = "config.yaml"
 
 
-@expendable_output()
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="llmrl classic", description="Tabular and control algorithms.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="ALGORITHM")

@@ -4,7 +4,6 @@ Only what follows the reasoning is graded, and only an answer that the reply com
 answers is right only if each of them is. A row whose gold answer cannot be read gets None.
 """
 
-import math
 import numbers
 import re
 import unicodedata
@@ -15,6 +14,7 @@ from llmrl.errors import UsageError
 from llmrl.rewards.choices import lone_option, picked_options
 from llmrl.rewards.maths.gold import read_gold
 from llmrl.rewards.maths.grading import MathGrader
+from llmrl.rewards.options import require_positive
 from llmrl.rewards.replies import conclusions, last_tagged
 from llmrl.rewards.verdicts import LogExtra, LogMetric, Verdict, scores
 
@@ -33,8 +33,7 @@ def math_reward(
 
     A comparison is given up after `timeout` seconds of processor time, and its row scores 0.
     """
-    if not 0 < timeout < math.inf:
-        raise UsageError(f"math_reward: timeout must be a positive number of seconds, not {timeout}.")
+    require_positive("math_reward", timeout=timeout)
     grader = MathGrader(timeout)
     verdicts = [
         grader.grade(reply, read_gold(gold), prompt, cut)
