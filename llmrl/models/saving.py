@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from llmrl.models.adapters import ADAPTER_FILE as ADAPTER_FILE
 from llmrl.models.adapters import load_adapter_weights, save_adapter
 from llmrl.models.internals import untied_weights, with_original_names
 from llmrl.models.origin import origin_of

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -29,6 +30,8 @@ _FORMAT_1_FILES = re.compile(
     r"|(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|\w+\.model|(special_tokens_map|added_tokens)\.json"
     r"|chat_template\.jinja|additional_chat_templates/.*"
 )
+# `partial` holds nothing of value, `old` is being replaced, and `deleted` may still hold files of the user's.
+_HIDDEN = re.compile(r"\.(?P<name>.+?)(\.[0-9a-f]{8})?\.(?P<stage>partial|old|deleted)")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -109,32 +112,53 @@ def _own_files(folder: Path, manifest: dict[str, Any] | None) -> set[str]:
     return {MANIFEST, *listed} - ({CARD} if is_edited else set())
 
 
-def discard(folder: Path, heir: Path) -> None:
-    """Deletes what llmrl wrote in `folder`. Whatever the user has added there moves to `heir`."""
+def _hidden(path: Path, stage: str) -> Path:
+    """Never the same name twice. On NFS an earlier folder may linger, or other machines may still have it cached."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.{stage}")
+
+
+def _leftovers(folder: Path) -> list[tuple[Path, Path, str]]:
+    """Each hidden folder, with the path that it stands for and its stage."""
+    matches = filter(None, (_HIDDEN.fullmatch(path.name) for path in sorted(folder.glob(".*"))))
+    return [(folder / match[0], folder / match["name"], match["stage"]) for match in matches]
+
+
+def _discard(folder: Path, path: Path) -> None:
+    """Deletes what llmrl wrote in `folder`, which was at `path`. Whatever the user has added there is kept."""
+    if folder.is_symlink():
+        return folder.unlink()
     names, manifest = _files(folder), read_manifest(folder)
     ours = _own_files(folder, manifest) if manifest else {MANIFEST, *filter(_is_of_format_1, names)}
     if manifest is None and "adapter_config.json" in ours:
         ours.add(CARD)  # peft's
-    for name in sorted(names, key=MANIFEST.__eq__):
-        if name in ours:
-            (folder / name).unlink()
-        else:
-            (heir / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).rename(heir / (f"{name}.kept" if (heir / name).exists() else name))
-    shutil.rmtree(folder)
-
-
-def heir_of(path: Path) -> Path:
-    """Where the user's files go when a folder is deleted. Under a checkpoint's name they could be taken for one."""
-    return path.with_name(f"{path.name}-kept") if path.name.startswith("checkpoint-") else path
+    # Under a checkpoint's name, the user's files could be taken for one.
+    heir = path.with_name(f"{path.name}-kept") if path.name.startswith("checkpoint-") else path
+    for name in {*names} - ours:
+        (heir / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(heir / (f"{name}.kept" if (heir / name).exists() else name))
+    # NFS keeps a deleted file, and so its folder, for as long as any program has it open.
+    shutil.rmtree(folder.rename(_hidden(path, "partial")), ignore_errors=True)
 
 
 def remove(path: Path) -> None:
     """Renames a folder first, so that a half-deleted one is never taken for a whole one."""
-    if path.is_dir() and not path.is_symlink():
-        discard(path.rename(path.with_name(f".{path.name}.deleted")), heir_of(path))
+    if path.is_dir():
+        _discard(path.rename(_hidden(path, "deleted")), path)
     else:
         path.unlink(missing_ok=True)
+
+
+def clear_leftovers(folder: Path, names: re.Pattern[str]) -> None:
+    """Finishes what a killed process was doing to the folders of these names."""
+    for leftover, path, stage in _leftovers(folder):
+        if not names.fullmatch(path.name):
+            continue
+        if stage == "partial":
+            shutil.rmtree(leftover, ignore_errors=True)
+        elif stage == "old" and not path.name.startswith("checkpoint-") and not path.exists():
+            leftover.rename(path)
+        else:
+            _discard(leftover, path)
 
 
 @contextmanager
@@ -146,18 +170,26 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _staged(staging: Path, path: Path) -> Iterator[None]:
+def _staged(namesake: Path, path: Path) -> Iterator[Path]:
+    """An empty hidden folder beside `namesake`, for the files of `path`."""
+    staging = _hidden(namesake, "partial")
     try:
         with writing(path):
-            shutil.rmtree(staging, ignore_errors=True)
+            for leftover, own, stage in _leftovers(namesake.parent):
+                if (own, stage) == (namesake, "partial"):
+                    shutil.rmtree(leftover, ignore_errors=True)
             staging.mkdir(parents=True)
-            yield
+            yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def _seal(staging: Path, step: int | None, checksums: Mapping[str, str] | None) -> None:
     _write_manifest(staging, step, checksums or {})
+    # safetensors makes files that only their owner can read, whatever the umask.
+    for file in staging.rglob("*.safetensors"):
+        with suppress(OSError):  # Some mounts, such as those of object stores, have no modes to set.
+            shutil.copymode(staging / MANIFEST, file)
     for written in [*staging.rglob("*"), staging]:
         flush_to_disk(written)
 
@@ -168,15 +200,14 @@ def whole_or_nothing(path: Path, step: int | None, checksums: Mapping[str, str] 
 
     Files that are in `checksums` by the end of the block are not read again.
     """
-    staging = path.with_name(f".{path.name}.partial")
-    with _staged(staging, path):
+    with _staged(path, path) as staging:
         yield staging
         _seal(staging, step, checksums)
-        replaced = path.rename(staging.with_suffix(".old")) if path.exists() else None
+        replaced = path.rename(_hidden(path, "old")) if path.exists() else None
         staging.rename(path)
         flush_to_disk(path.parent)
         if replaced:
-            discard(replaced, path)
+            _discard(replaced, path)
 
 
 @contextmanager
@@ -189,8 +220,7 @@ def among_others(path: Path, step: int | None, checksums: Mapping[str, str] | No
             raise UsageError(f"{path} already holds a {names[0]} that llmrl did not write. Choose another folder.")
 
     refuse([file.name for pattern in _MODEL_FILES for file in path.glob(pattern) if file.name not in ours])
-    staging = path / ".llmrl.partial"
-    with _staged(staging, path):
+    with _staged(path / "llmrl", path) as staging:
         yield staging
         taken = [name for name in _files(staging) if name not in ours and (path / name).exists()]
         refuse([name for name in taken if name != CARD and not filecmp.cmp(staging / name, path / name, False)])

@@ -14,11 +14,11 @@ lazy import filelock
 
 from llmrl.errors import UsageError
 from llmrl.runs import logs, settings_file
-from llmrl.runs.files import discard, flush_to_disk, heir_of, holds_model, read_manifest, remove
+from llmrl.runs.files import clear_leftovers, flush_to_disk, holds_model, read_manifest, remove
 from llmrl.runs.state import State, checkpoint_damage, is_checkpoint
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_LEFTOVER = re.compile(r"\.(checkpoint-\d+|final|best)\.(partial|old|deleted)")
+_SAVED = re.compile(r"checkpoint-\d+|final|best")
 _MODELS = ("final", "best")
 _STARTING = ".starting"
 
@@ -182,16 +182,7 @@ class RunFolder:
     def _clear_leftovers(self) -> None:
         """Of a run that was killed while it saved."""
         shutil.rmtree(self.path / _STARTING, ignore_errors=True)
-        for leftover in sorted(self.path.glob(".*.*")):
-            if not (match := _LEFTOVER.fullmatch(leftover.name)):
-                continue
-            own = self.path / match[1]
-            if match[2] == "partial":
-                shutil.rmtree(leftover)
-            elif match[2] == "old" and match[1] in _MODELS and not own.exists():
-                leftover.rename(own)
-            else:
-                discard(leftover, heir_of(own))
+        clear_leftovers(self.path, _SAVED)
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         settings_file.write(self.home, settings)

@@ -1,5 +1,6 @@
 """A run owns its folder, and replaces only what it wrote."""
 
+import errno
 import multiprocessing
 import os
 import shutil
@@ -16,7 +17,7 @@ from transformers import TrainerCallback
 
 from llmrl import RunError, UsageError
 from llmrl.cli import main
-from llmrl.runs.files import whole_or_nothing
+from llmrl.runs.files import remove, whole_or_nothing
 from llmrl.runs.folder import RunFolder
 from tests.runs.test_resume import FIXTURE, fixture_trainer
 from tests.tiny import HELD_OUT, flat_weights, low_ids, make_model, make_trainer, read_log, save, spied_run
@@ -286,3 +287,37 @@ def test_a_folder_that_lacks_another_ranks_file_replaces_nothing(tmp_path):
     with pytest.raises(RunError, match="another rank wrote"), whole_or_nothing(tmp_path / "final", 2, {"part": "sum"}):
         pass
     assert (tmp_path / "final/config.json").exists()
+
+
+def test_a_folder_that_lingers_as_on_nfs_stops_no_save_and_is_cleared_later(tmp_path, monkeypatch):
+    stagings = set()
+
+    def write(name, step):
+        with whole_or_nothing(tmp_path / name, step) as folder:
+            (folder / "model.safetensors").write_text(str(step))
+            stagings.add(folder)
+
+    def unlink_while_open(path, *, dir_fd=None):
+        """NFS renames a file that some program still reads."""
+        if str(path).endswith(".nfs1"):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        os.rename(path, Path(path).with_name(".nfs1"), src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unlink_while_open)
+        for step, name in enumerate(["best", "best", "best", "checkpoint-1"]):
+            write(name, step)
+        remove(tmp_path / "checkpoint-1")
+        RunFolder(tmp_path).begin(overwrite=False)
+    assert len(stagings) == 4 and (tmp_path / "best/model.safetensors").read_text() == "2"
+    RunFolder(tmp_path).begin(overwrite=False)
+    assert set(contents(tmp_path)) == {"best/model.safetensors", "best/llmrl_manifest.json"}
+
+
+def test_a_linked_folder_is_replaced_and_its_target_left_alone(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/config.json").write_text("{}")
+    (tmp_path / "final").symlink_to(tmp_path / "elsewhere")
+    with whole_or_nothing(tmp_path / "final", 1):
+        pass
+    assert set(contents(tmp_path)) == {"elsewhere/config.json", "final/llmrl_manifest.json"}

@@ -1,6 +1,7 @@
 """What is saved is what was trained."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from llmrl import RolloutGenerator, RunError, UsageError
 from llmrl.cli import main
+from llmrl.engines.vllm.weights import write_empty
 from llmrl.runs import checkpoint
 from llmrl.runs.export import export
 from tests.runs.test_folder import failing_after, zero_half
@@ -79,3 +81,17 @@ def test_a_sound_model_reopens_in_any_precision_and_with_the_users_edits(tmp_pat
     for precision in ("fp32", "bf16"):
         assert RolloutGenerator(final, precision=precision).generate(["a"], max_completion_length=1)
     assert export(final, tmp_path / "exported").step == 1
+
+
+def test_every_saved_file_follows_the_umask(tmp_path, model_folder):
+    before = os.umask(0o027)
+    try:
+        trainer, _ = spied_run(tmp_path / "run", "ppo", model=model_folder, use_peft=True, save_steps=1)
+        trainer.save_model(tmp_path / "saved")
+        export(tmp_path / "run", tmp_path / "merged")
+        write_empty(tmp_path / "for_vllm")
+    finally:
+        os.umask(before)
+    files = list(tmp_path.rglob("*.safetensors"))
+    assert {file.stem for file in files} == {"adapter_model", "critic", "optimizer", "model"}
+    assert {file.stat().st_mode & 0o777 for file in files} == {0o640}
