@@ -24,6 +24,7 @@ from llmrl.rewards.loading import Reward, load_rewards
 from llmrl.rewards.scoring import Scorer
 from llmrl.trainers.task_set import TaskSet
 from llmrl.types import Task
+lazy from llmrl.engines.vllm.rollout import NO_PICTURES
 lazy from llmrl.envs.agents.world import AgentWorld
 
 
@@ -99,7 +100,7 @@ class Inputs:
         if not self.chat.reads_pictures:
             return None
         if self._config.vllm_server_base_url:
-            return "llmrl sends no pictures to vLLM. Leave vllm_server_base_url unset, to use the built-in engine."
+            return NO_PICTURES
         if getattr(self._config, "critic_model", None):
             return NOT_FOR_CRITIC_MODEL
         if self.teacher and not reads_pictures(self.teacher.config):

@@ -15,6 +15,7 @@ from llmrl.errors import UsageError
 from llmrl.seeds import derive_seed
 from llmrl.types import Tokens
 
+NO_PICTURES = "llmrl sends no pictures to vLLM. Leave vllm_server_base_url unset, to use the built-in engine."
 _STEP_SECONDS = 0.02
 
 
@@ -44,7 +45,7 @@ class VllmRollout(Rollout):
 
     def submit(self, request: Request) -> None:
         if request.pictures:
-            raise UsageError("llmrl sends no pictures to vLLM. Leave vllm_server_base_url unset.")
+            raise UsageError(NO_PICTURES)
         if request.max_length > self._context:
             raise UsageError(
                 f"A prompt and its completion may take {request.max_length} tokens, but vLLM allows {self._context}. "
