@@ -1,6 +1,7 @@
 """Held-out results, with honest intervals. Prompts, not completions, are the independent units."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,12 +9,13 @@ from typing import Any
 
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
-from llmrl.reporting.metrics import group_record, interaction_metrics, places_by_dataset, reward_terms, scored
+from llmrl.reporting.display import call_text
+from llmrl.reporting.metrics import Decode, group_record, interaction_metrics, places_by_dataset, reward_terms, scored
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
 from llmrl.seeds import derive_seed
-from llmrl.types import Episode, Group, Score, Task, text_of
+from llmrl.types import Episode, Group, Message, Score, Task, text_of
 
 OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
 _PROMPTS_AT_ONCE = 512
@@ -46,6 +48,10 @@ def _estimate(name: str, values: Sequence[float], *, bounded: bool = True) -> di
     return dict(zip((name, f"{name}_low", f"{name}_high"), estimate))
 
 
+def _said(turn: Message) -> str:
+    return " ".join(filter(None, [str(turn["content"]), *map(call_text, turn.get("tool_calls", ()))]))
+
+
 @dataclass(frozen=True)
 class Evaluation:
     groups: Sequence[Group]
@@ -57,14 +63,15 @@ class Evaluation:
     def run(cls, collector: Collector, tasks: Sequence[Task], settings: EvaluationSettings) -> Evaluation:
         """The seeds are the same at every step, so that before and after differ by the model alone."""
         groups: list[Group] = []
-        logs = []
+        logs: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)  # each batch's mean and size
         size = _PROMPTS_AT_ONCE * collector.ranks.size
         for start in range(0, len(tasks), size):
             seed = derive_seed(settings.seed, "evaluation", start)
             more, logged = collector.collect(tasks[start : start + size], seed, settings.rollout, Stopwatch())
             groups += more
-            logs.append(logged)
-        means = {name: fmean(log[name] for log in logs if name in log) for each in logs for name in each}
+            for name, mean in logged.items():
+                logs[name].append((mean, len(more)))
+        means = {name: fmean(*zip(*batches)) for name, batches in logs.items()}
         return cls(groups, means, settings.pass_threshold)
 
     @property
@@ -113,12 +120,18 @@ class Evaluation:
             for name, places in places_by_dataset(() if self.is_part else self.groups).items()
         }
 
-    def samples(self, count: int = 4) -> list[dict[str, Any]]:
-        """One reply to each of a few prompts, spread so that every dataset of a mixture may show."""
-        chosen = self.groups[:: -(-len(self.groups) // count)]
-        return [group_record(Group(group.task, group.episodes[:1], group.scores[:1]), ()) for group in chosen]
+    def _examples(self, count: int) -> list[Group]:
+        """Up to `count`, evenly spaced, but at least one from each dataset of a mixture."""
+        datasets = [*places_by_dataset(self.groups).values()] or [[*range(len(self.groups))]]
+        each = max(count // len(datasets), 1)
+        return [self.groups[place] for places in datasets for place in places[:: math.ceil(len(places) / each)]]
 
-    def describe(self, title: str, baseline: Sequence[float | None] | None = None, samples: int = 3) -> Iterator[str]:
+    def samples(self, decode: Decode) -> list[dict[str, Any]]:
+        """One reply to each of a few prompts."""
+        firsts = (Group(group.task, group.episodes[:1], group.scores[:1]) for group in self._examples(4))
+        return [group_record(group, (), decode) for group in firsts]
+
+    def describe(self, title: str, baseline: Sequence[float | None] | None = None) -> Iterator[str]:
         metrics = self.metrics(baseline)
 
         def estimate(name: str, form: str) -> str:
@@ -145,9 +158,9 @@ class Evaluation:
             yield "  " + ", ".join(f"{name} {metrics[f'eval_{name}']:.1%}" for name in shown)
         if (size := len(self.groups[0].episodes)) > 1 and graded:
             yield f"  pass@1 {estimate('pass@1', '.1%')}, pass@{size} {estimate(f'pass@{size}', '.1%')}"
-        for group in self.groups[:samples]:
+        for group in self._examples(3) if places_by_dataset(self.groups) else self.groups[:3]:
             prompt, episode, score = group.opening.prompt, group.episodes[0], group.scores[0]
             question = prompt if isinstance(prompt, str) else str(text_of(prompt[-1].get("content")))
-            replies = " -> ".join(repr(str(turn["content"])[:200]) for turn in episode.messages[:7])
+            replies = " -> ".join(repr(_said(turn)[:200]) for turn in episode.sequences[-1].messages[:7])
             label = self.outcome(episode, score) if graded or score.reward is None else f"{score.reward:.3g}"
             yield f"  {question[-100:]!r} -> {replies}" + (f" [{label}]" if is_scored else "")

@@ -25,7 +25,7 @@ _WARNINGS = {
     "Unless the task is solved, lower learning_rate or raise beta or entropy_coef.",
     "critic": "The critic predicts far worse than a constant would (explained variance {explained_variance:.3g}), so "
     "the advantages are mostly its noise. Lower value_head_learning_rate, or set critic_warmup_steps.",
-    "error": "An environment failed, which leaves its episode unscored: {error}",
+    "error": "An environment or agent failed, which leaves its episode unscored: {error}",
     "kl": "KL to the starting model has run away, to {kl:.3g} nats a token. Read the completions for signs of reward "
     "hacking, and lower learning_rate or raise beta.",
 }

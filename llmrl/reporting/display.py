@@ -1,5 +1,6 @@
 """What a training run says on the terminal."""
 
+import json
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
@@ -21,6 +22,16 @@ _COLUMNS = {
 def printable(text: str) -> str:
     """Control characters spelled out, so that no model or dataset can drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Its start and its end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+def call_text(call: Mapping[str, Any]) -> str:
+    """One of a message's `tool_calls`."""
+    return f"{call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})"
 
 
 class Display:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from llmrl.errors import UsageError
 from llmrl.redaction import redacted
+from llmrl.reporting.display import call_text
 from llmrl.reporting.meanings import meaning
 
 Record = dict[str, Any]
@@ -34,6 +36,8 @@ _FIRST_METRICS = (
 )
 _BOUNDS = ("_low", "_high")
 _PHASES = ("rollout", "reward", "targets", "update", "sync")
+_LOGGED_UNLESS_0 = ("rows_skipped", "rewards/retries", "updates_not_finite")
+_DATASET_METRIC = re.compile(r"datasets/(?P<name>.*)/(?P<metric>[^/]*)")
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class _Curve:
     points: np.ndarray  # [points, 4]: step, value, and the lower and upper edge of its band
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Chart:
     title: str
     meaning: str
@@ -80,6 +84,16 @@ class _Chart:
     x_ticks: list[str]
     y_ticks: list[str]
     non_finite: int
+
+    @property
+    def topic(self) -> str:
+        """Its heading on the page; empty for the charts that every run has."""
+        name = self.title.removeprefix("eval_")
+        if match := _DATASET_METRIC.fullmatch(name):
+            return f"Dataset {match['name']}"
+        if name.startswith(("episodes/", "tools/")):
+            return "Episodes and tools"
+        return "Time" if name.startswith(("staleness", "step_time", "time/", "wait_time/")) else ""
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
@@ -106,19 +120,28 @@ def _read_run(folder: Path, name: str, index: int) -> _Run:
         raise UsageError(f"{settings} is not valid YAML: {error}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{folder} is not a run: its config.yaml holds no settings.")
+    metrics = list(_records(folder / "metrics.jsonl"))
+    zeros = {key: 0 for key in _LOGGED_UNLESS_0 if any(key in record for record in metrics)}
     # Two passes, because the completions of a long run need not fit in memory.
-    total = sum(1 for _ in _records(folder / "completions.jsonl"))
-    shown = set(np.linspace(0, total - 1, min(total, _MAX_GROUPS)).round())
+    datasets = [str(group.get("dataset")) for group in _records(folder / "completions.jsonl")]
+    shown = _evenly_spaced(datasets)
     return _Run(
         name=name,
         colour=_COLOURS[index % len(_COLOURS)],
         config=redacted(config),  # Format 1 saved secrets.
-        metrics=list(_records(folder / "metrics.jsonl")),
+        metrics=[zeros | record for record in metrics],
         evaluations=list(_records(folder / "evaluations.jsonl")),
         groups=[group for n, group in enumerate(_records(folder / "completions.jsonl")) if n in shown],
-        total_groups=total,
+        total_groups=len(datasets),
         events=list(_records(folder / "events.jsonl")),
     )
+
+
+def _evenly_spaced(datasets: list[str]) -> set[int]:
+    """The places of the groups to show: as many of each dataset, from its latest back to its first."""
+    latest_first = [np.flatnonzero(np.array(datasets) == name)[::-1] for name in {*datasets}]
+    count = math.ceil(_MAX_GROUPS / max(len(latest_first), 1))
+    return {int(own[round(index)]) for own in latest_first for index in np.linspace(0, len(own) - 1, count)}
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -215,24 +238,47 @@ def _figure(value: Any, digits: int = 4) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
 
 
+def _setting(value: Any) -> str:
+    is_nested = isinstance(value, dict) and value
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True).strip() if is_nested else str(value)
+
+
+def _branches(completion: Record, group: Record) -> list[Record]:
+    """Each conversation's prompt and turns. Only an agent has more than one."""
+    last = {"prompt": completion.get("prompt", group.get("prompt")), "turns": completion.get("turns", ())}
+    return [*completion.get("earlier_branches", ()), last]
+
+
+def _shared_prompt(*groups: Record) -> str:
+    """The one that most of their conversations start from."""
+    branches = (_branches(completion, group) for group in groups for completion in group.get("completions", ()))
+    counts = Counter(str(branch["prompt"]) for own in branches for branch in own)
+    return max(counts, key=counts.__getitem__, default="")
+
+
 def _render(runs: list[_Run]) -> str:
     metrics, evaluations = [run.metrics for run in runs], [run.evaluations for run in runs]
     logged = _numeric_keys(evaluations, ["eval_reward"])
     bounds = {key + end for key in logged for end in _BOUNDS}
     eval_keys = [key for key in logged if key not in bounds]
-    settings = {key: [str(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
+    settings = {key: [_setting(run.config.get(key, "")) for run in runs] for each in runs for key in each.config}
     flat = {key: _flat_values(key, metrics) for key in _numeric_keys(metrics, _FIRST_METRICS)}
-    charts = [_chart(key, runs, metrics) for key, values in flat.items() if not values]
+    # The page opens with these, flat or not.
+    progress = [key for key in flat if key in ("reward", "teacher_kl")][:1]
+    by_dataset = [key for key in flat if (match := _DATASET_METRIC.fullmatch(key)) and match["metric"] == "reward"]
+    flat = {key: values for key, values in flat.items() if key not in (*progress, *by_dataset)}
     # Two points are a before and an after, which read better as figures.
     has_eval_curves = max(map(len, evaluations)) > 2
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": _figure, "meaning": meaning}
+    environment.filters |= {"figure": _figure, "meaning": meaning, "call_text": call_text}
+    environment.globals |= {"branches": _branches, "shared_prompt": _shared_prompt}
     return environment.get_template("report.html.jinja").render(
         runs=runs,
-        progress=charts[:1] if charts and charts[0].title in ("reward", "teacher_kl") else [],
-        charts=charts,
+        progress=[_chart(key, runs, metrics) for key in progress],
+        by_dataset=[_chart(key, runs, metrics) for key in by_dataset],
+        charts=[_chart(key, runs, metrics) for key, values in flat.items() if not values],
         flat={key: values for key, values in flat.items() if values},
         max_points=_MAX_POINTS,
         eval_keys=eval_keys,

@@ -1,13 +1,19 @@
 """Summaries of a step's groups."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any, get_args
 
 import torch
 
 from llmrl.redaction import scrubbed
-from llmrl.types import Episode, Finish, Group, Target
+from llmrl.reporting.display import shortened
+from llmrl.types import Episode, Finish, Group, Target, Tokens
+
+# An agent may start a branch at every turn, each with most of its history as the prompt.
+_BRANCH_PROMPT_CHARACTERS = 4000
+
+type Decode = Callable[[Tokens], str]
 
 
 def scored(values: Iterable[float | None]) -> list[float]:
@@ -79,12 +85,32 @@ def interaction_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def group_record(group: Group, targets: Sequence[Target]) -> dict[str, Any]:
-    """A group as completions.jsonl holds it."""
+def group_to_log(groups: Sequence[Group], step: int) -> Group:
+    """One whose rewards differ, if there is any. The datasets of a mixture take turns, so that each gets read."""
+    if datasets := [*places_by_dataset(groups).values()]:
+        groups = [groups[place] for place in datasets[(step - 1) % len(datasets)]]
+    return next((group for group in groups if not group.is_tied), groups[0])
+
+
+def _conversations(group: Group, episode: Episode, decode: Decode | None) -> dict[str, Any]:
+    *earlier, last = episode.sequences
+    record: dict[str, Any] = {"turns": last.messages}
+    if (prompt := episode.opening(group.task).rendered) != group.opening.rendered:
+        record["prompt"] = prompt
+    if earlier and decode:
+        record["earlier_branches"] = [
+            {"prompt": shortened(decode(each.prompt_ids), _BRANCH_PROMPT_CHARACTERS), "turns": each.messages}
+            for each in earlier
+        ]
+    return record
+
+
+def group_record(group: Group, targets: Sequence[Target], decode: Decode | None = None) -> dict[str, Any]:
+    """A group as completions.jsonl holds it. Without `decode`, only the last of an agent's branches is kept."""
     advantages = {id(target.episode): float(torch.as_tensor(target.advantages).mean()) for target in targets}
     completions = [
         {
-            "turns": episode.sequences[-1].messages,
+            **_conversations(group, episode, decode),
             "reward": score.reward,
             "advantage": advantages.get(id(episode)),
             "finish": episode.finish,

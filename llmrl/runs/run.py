@@ -14,7 +14,7 @@ from llmrl.evaluation.results import Evaluation
 from llmrl.progress import expendable_output
 from llmrl.reporting.diagnosis import Diagnosis
 from llmrl.reporting.display import Display
-from llmrl.reporting.metrics import group_record
+from llmrl.reporting.metrics import Decode, group_record, group_to_log
 from llmrl.reporting.trackers import TrackedRun, Trackers
 from llmrl.runs import settings_file
 from llmrl.runs.checkpoint import Store
@@ -37,13 +37,20 @@ class Run:
     """Every rank has one, and makes the same calls. Only rank 0 writes."""
 
     def __init__(
-        self, identity: Identity, store: Store, ranks: Ranks, total_steps: int, diagnosis: Diagnosis, card: Card
+        self,
+        identity: Identity,
+        store: Store,
+        ranks: Ranks,
+        total_steps: int,
+        diagnosis: Diagnosis,
+        card: Card,
+        decode: Decode,
     ) -> None:
         self._identity, self._store, self._ranks, self._total_steps = identity, store, ranks, total_steps
         self._config = config = identity.config
         self._folder, self._trackers = RunFolder(config.output_dir), Trackers(config.report_to)
         self.display = Display(enabled=ranks.is_main)
-        self._diagnosis, self._card = diagnosis, card
+        self._diagnosis, self._card, self._decode = diagnosis, card, decode
         self.evaluations: list[dict[str, Any]] = []
         self._interrupts = Interrupts(noted_only=ranks.size > 1)
         self.position = Position(beta=config.beta)
@@ -143,10 +150,10 @@ class Run:
         self, position: Position, metrics: dict[str, Any], groups: Sequence[Group], targets: Sequence[Target]
     ) -> None:
         def record() -> None:
-            group = next((group for group in groups if not group.is_tied), groups[0])
+            group = group_to_log(groups, position.step)
             error = next((episode.error for group in groups for episode in group.episodes if episode.error), None)
             self._folder.append("metrics", metrics)
-            self._folder.append("completions", {"step": position.step, **group_record(group, targets)})
+            self._folder.append("completions", {"step": position.step, **group_record(group, targets, self._decode)})
             self._trackers.log(metrics, position.step)
             self.display.step(metrics, self._total_steps)
             for warning in self._diagnosis.observe(metrics, group.episodes[0].text, error):
@@ -154,14 +161,18 @@ class Run:
                 self._folder.append("events", {"step": position.step, "event": "warning", "text": warning})
 
         self._take_over_folder()
-        self._ranks.on_main(record)
+        # First, so that the step is still saved if a tracker fails.
         self.position, self._settled_updates = position, self._store.updates_begun
+        self._ranks.on_main(record)
 
     def finish_evaluation(self, evaluation: Evaluation) -> dict[str, Any]:
         position = self.position
         metrics = {"step": position.step, **evaluation.metrics(position.baseline)}
         title = f"After step {position.step}" if position.step else "Before training"
         self.display.say("\n".join(evaluation.describe(title, position.baseline)))
+
+        def record() -> None:
+            self._folder.append("evaluations", metrics | {"samples": evaluation.samples(self._decode)})
 
         reward, best = metrics["eval_reward"], position.best_reward
         self.evaluations.append(metrics)
@@ -170,7 +181,7 @@ class Run:
                 best = reward
                 if self._config.keep_best:
                     self._save_model(self._folder.home / "best")
-            self._ranks.on_main(lambda: self._folder.append("evaluations", metrics | {"samples": evaluation.samples()}))
+            self._ranks.on_main(record)
             baseline = position.baseline if position.step else evaluation.prompt_rewards
             self.position = replace(position, baseline=baseline, best_reward=best, evaluated_step=position.step)
         self._trackers.log(metrics, position.step)

@@ -8,6 +8,7 @@ from llmrl.config.mixture import is_mixture
 from llmrl.data.files import is_file_list
 from llmrl.data.schedule import Survey
 from llmrl.references import describe
+from llmrl.reporting.display import shortened
 from llmrl.session import Session
 
 
@@ -31,7 +32,9 @@ def recorded_rows(rows: Any) -> Any:
     return "<rows, passed in Python>" if isinstance(rows, list | tuple) and not is_file_list(rows) else recorded(rows)
 
 
-def summary(args: TrainingConfig, session: Session, survey: Survey, steps: int, *, has_reward_model: bool) -> str:
+def summary(
+    args: TrainingConfig, session: Session, survey: Survey, steps: int, *, has_reward_model: bool, has_agent: bool
+) -> str:
     policy, count = session.networks.policy, sum(master.numel() for master in session.weights.masters.values())
     lines = [
         f"Training {count:,} weights at {args.learning_rate:g} for {steps} steps of "
@@ -49,6 +52,6 @@ def summary(args: TrainingConfig, session: Session, survey: Survey, steps: int, 
         lines.append(f"Leaving out {survey.evaluated} of the first {survey.rows} rows, whose prompts are held out.")
     if survey.skipped:
         lines.append(f"Skipping {survey.skipped} of the first {survey.rows} rows, which do not fit the context.")
-    shown = survey.first_prompt
-    shown = shown if len(shown) <= 1000 else f"{shown[:600]} [...] {shown[-400:]}"
-    return "\n".join([*lines, f"The first prompt, as the model reads it: {shown!r}"])
+    if not has_agent:  # It writes its own.
+        lines.append(f"The first prompt, as the model reads it: {shortened(survey.first_prompt, 1000)!r}")
+    return "\n".join(lines)

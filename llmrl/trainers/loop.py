@@ -93,6 +93,7 @@ class Loop:
 
     def _step(self, run: Run, supply: Supply) -> None:
         config, callbacks = self.config, self.callbacks
+        run.stop_if_needed()  # A signal may have come during an evaluation.
         callbacks.begin_step()
         experience = self._explore(run.position, supply)
         with run.uninterrupted():

@@ -218,7 +218,10 @@ class Trainer:
             format_1_identity(self.model, inputs.rewards, eval_tasks),
             has_reference,
         )
-        self._summary = summary(args, session, self.survey, total_steps, has_reward_model=has_reward_model)
+        has_agent = any(world.agent is not None for world in inputs.worlds.values())
+        self._summary = summary(
+            args, session, self.survey, total_steps, has_reward_model=has_reward_model, has_agent=has_agent
+        )
         if translation:
             self._summary = f"{translation.describe()}\n{self._summary}"
         self._run: Run | None = None
@@ -237,7 +240,8 @@ class Trainer:
         if self.args.push_to_hub:
             self._open_repository()
         diagnosis = Diagnosis(self.args.compares_groups, self._inputs.setup.may_learn_from_ties)
-        run = Run(self._identity, session.store, self.ranks, self.state.max_steps, diagnosis, self._card)
+        decode = partial(self.processing_class.decode, clean_up_tokenization_spaces=False)
+        run = Run(self._identity, session.store, self.ranks, self.state.max_steps, diagnosis, self._card, decode)
         try:
             with run.opened(resume_from_checkpoint, allowed, self._settings):
                 self._run, self._is_training = run, True

@@ -11,7 +11,9 @@ import pytest
 import yaml
 
 from llmrl.cli import main
+from tests.envs.test_agents import ROOMY, ask, user, varied
 from tests.tiny import HELD_OUT, make_model, make_trainer, read_log
+from tests.trainers.test_mixtures import GAME, mixture
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 ATTACK = "\"'><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
@@ -150,12 +152,59 @@ def test_time_is_summed_by_phase(tmp_path):
 
 def test_completions_show_scores_and_turns(tmp_path):
     record = group(3)
-    turns = [{"role": "assistant", "content": "add(2, 2)"}, {"role": "tool", "content": "4"}]
+    call = {"function": {"name": "add", "arguments": {"é": True}}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "4"}]
     record["completions"].append({"turns": turns, "reward": None, "advantage": None, "finish": "length"})
+    record["completions"][0]["extras"] = {"judge": "Right."}
     assert report(make_run(tmp_path / "a", completions=[record])).rows("completions")[1:] == [
-        ["1", "0.7", "stop", "4"],
-        ["unscored", "\N{EN DASH}", "length", "assistant add(2, 2) tool 4"],
+        ["1", "0.7", "stop", "4 judge: Right."],
+        ["unscored", "\N{EN DASH}", "length", 'assistant calls add({"é": true}) tool 4'],
     ]
+
+
+def test_each_reply_of_an_agent_is_shown_after_its_own_prompt(tmp_path, capsys):
+    numbers = iter(range(99))
+
+    async def agent(base_url, api_key):
+        first = await ask(base_url, api_key, [user("Start.")])
+        return varied(first, await ask(base_url, api_key, [user(f"Aside {next(numbers)}.")]))
+
+    make_trainer(tmp_path, agent=agent, prompts_per_step=1, num_generations=3, **ROOMY).train()
+    assert "The first prompt" not in capsys.readouterr().out
+    page = report(tmp_path)
+    assert page.root.find(".//section[@id='completions']/details/div").text == "<bos>u:Start.<|end|>a:"
+    shown = [
+        re.match(r"Branch 1 of 2 .*Branch 2 of 2 <bos>u:Aside (\d)", row[3]) for row in page.rows("completions")[1:]
+    ]
+    assert sorted(match[1] for match in shown) == ["0", "1", "2"]
+
+
+def test_every_dataset_of_a_mixture_is_shown(tmp_path):
+    datasets, names = mixture(**GAME), ["game", "sums", "words"]
+    datasets["sums"]["eval_size"] = 8
+    make_trainer(tmp_path, rows=datasets, max_steps=3, prompts_per_step=8, num_generations=2, eval_size=2).train()
+    assert [each["dataset"] for each in read_log(tmp_path, "completions")] == names
+    page = report(tmp_path)
+    labels = [row[0] for row in page.rows("result")]
+    assert labels[2:5] == ["game 2 prompts", "sums 8 prompts", "words 2 prompts"]
+    assert [cell[0].text for cell in page.root.findall(".//table[@class='samples']/tr/td[1]")] == names
+    charts = [caption.text for caption in page.root.findall(".//section[@id='result']//figcaption")]
+    assert charts == ["reward", *(f"datasets/{name}/reward" for name in names)]
+
+
+def test_the_groups_of_a_long_mixture_come_from_every_dataset(tmp_path):
+    groups = [group(step) | {"dataset": "ab"[step % 2]} for step in range(47)]
+    summaries = report(make_run(tmp_path / "a", completions=groups)).root.findall(".//details/summary[b]")
+    assert sorted("".join(each.itertext()).split(" · ")[1] for each in summaries) == [*"a" * 12, *"b" * 12]
+
+
+def test_staleness_stands_beside_the_time_and_an_unlogged_count_is_0(tmp_path):
+    metrics = [{"step": n, "staleness": n - 1} for n in (1, 2, 3)]
+    metrics[1]["rows_skipped"] = 2
+    page = report(make_run(tmp_path / "a", {"max_staleness": 2}, metrics=metrics))
+    time = page.root.find(".//section[@id='time']")
+    assert "max_staleness 2" in time.find("p").text and time.find("div//figcaption").text == "staleness"
+    assert page.plotted("rows_skipped") == {"a": [(1, 0), (2, 2), (3, 0)]}
 
 
 def test_a_long_run_gives_a_small_page_that_keeps_its_spikes(tmp_path):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from llmrl import RunError, UsageError
+from llmrl.reporting.trackers import Trackers
 from llmrl.runs import parts
 from llmrl.runs.export import export
 from llmrl.runs.state import FORMAT_VERSION
@@ -149,6 +150,27 @@ def test_a_signal_between_minibatches_waits_for_the_step(tmp_path):
     assert [step["updates"] for step in read_log(tmp_path)] == [2]
     assert (tmp_path / "checkpoint-1").is_dir()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_signal_that_waited_for_a_save_of_the_best_model_starts_no_rollout(tmp_path, monkeypatch):
+    sizes = []
+
+    def reward(completion_ids):
+        sizes.append(len(completion_ids))
+        return low_ids(completion_ids)
+
+    trainer = make_trainer(tmp_path, rewards=reward, eval_dataset=HELD_OUT[:2], keep_best=True)
+    monkeypatch.setattr(trainer.session.store, "replace_model", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    assert sizes == [2]
+
+
+def test_a_tracker_that_fails_costs_no_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trackers, "log", lambda self, metrics, step: 1 / (step - 2))
+    with pytest.raises(ZeroDivisionError):
+        spied_run(tmp_path, max_steps=3, save_steps=100)
+    assert (tmp_path / "checkpoint-2").is_dir() and len(read_log(tmp_path)) == 2
 
 
 def test_a_full_disk_keeps_the_last_whole_checkpoint(tmp_path, monkeypatch):

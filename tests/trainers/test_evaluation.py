@@ -42,6 +42,16 @@ def test_outcomes_are_counted_apart_and_changes_are_paired():
     assert (metrics["eval_reward_change_low"], metrics["eval_reward_change_high"]) == pytest.approx(tuple(paired))
 
 
+def test_what_rewards_log_is_a_mean_over_prompts_however_they_are_batched(tmp_path, monkeypatch):
+    def reward(prompts, log_metric):
+        for prompt in prompts:
+            log_metric("is_last", prompt == HELD_OUT[-1]["prompt"])
+        return [0.0] * len(prompts)
+
+    monkeypatch.setattr("llmrl.evaluation.results._PROMPTS_AT_ONCE", 5)
+    assert make_trainer(tmp_path, rewards=reward).evaluate(HELD_OUT)["eval_is_last"] == pytest.approx(1 / 6)
+
+
 def test_before_and_after_with_settings_of_their_own(tmp_path):
     options = {"eval_temperature": 0.8, "eval_top_k": 5, "num_generations_eval": 4, "eval_max_completion_length": 2}
     trainer = make_trainer(tmp_path, eval_dataset=HELD_OUT, max_steps=2, learning_rate=1e-2, **options)
