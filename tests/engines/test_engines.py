@@ -119,7 +119,7 @@ def test_temperature_applies_and_generation_config_does_not(family, temperature)
 @pytest.mark.parametrize("family", ["gemma2", "lfm2", "bloom"])
 @pytest.mark.parametrize(("budget", "page_size"), [(1, 64), (200, 64), (200, 4)])
 def test_memory_budget_changes_no_sample(monkeypatch, family, budget, page_size):
-    monkeypatch.setattr(PortableLayout, "page_size", page_size)
+    monkeypatch.setattr(PortableLayout, "page_size", lambda dtype: page_size)
     monkeypatch.setattr("llmrl.engines.builtin.scheduler._HEADROOM", 0)
     model = make_model(family, stop_ids=FEW_STOPS)
     roomy, tight = (sample(generator_for(model, max_cache_tokens=tokens)) for tokens in (None, budget))
@@ -186,8 +186,9 @@ def test_adapters_reach_the_sampler(family, options):
     assert sampler_error(model, sample(generator_for(model))) < 1e-4
 
 
-def test_waiting_rows_join_as_others_finish():
-    generator, counts = counting(make_model(), max_cache_tokens=4 * PortableLayout.page_size)
+def test_waiting_rows_join_as_others_finish(monkeypatch):
+    monkeypatch.setattr(PortableLayout, "page_size", lambda dtype: 64)
+    generator, counts = counting(make_model(), max_cache_tokens=4 * 64)
     sample(generator, list("abcdefghijklmnopqrstuvwxyz"), num_generations=1)
     assert counts[0] == 4
     assert counts == sorted(counts, reverse=True)

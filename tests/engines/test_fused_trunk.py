@@ -76,6 +76,6 @@ def test_a_changed_transformers_is_noticed(monkeypatch, caplog):
 def test_both_ways_to_read_the_cache_are_right(monkeypatch, family, cost):
     monkeypatch.setattr(portable, "_BAND_COST", cost)
     monkeypatch.setattr(portable, "_REPACKING_READS", 3 if cost else 0)
-    monkeypatch.setattr(portable.PortableLayout, "page_size", 16)
+    monkeypatch.setattr(portable.PortableLayout, "page_size", lambda dtype: 16)
     model = make_model(family)
     assert sampler_error(model, sample(generator_for(model), ROOTED_PROMPTS)) < 1e-4

@@ -22,7 +22,7 @@ from llmrl.packing import build_tree
 
 def kernel_agrees(kind: AttentionKind, dtype: torch.dtype, device: torch.device) -> bool:
     """On random states, so it needs none of the model's weights."""
-    ways = (FusedLayout.of, FusedLayout.page_size), (PortableLayout, PortableLayout.page_size)
+    ways = (FusedLayout.of, FusedLayout.page_size), (PortableLayout, PortableLayout.page_size(dtype))
     actual, expected = (attended(layout, Pool({0: kind}, size, dtype, device)) for layout, size in ways)
     return all(agree(*pair, dtype) for pair in zip(actual, expected, strict=True))
 

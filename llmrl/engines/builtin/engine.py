@@ -47,7 +47,7 @@ class BuiltinEngine(InProcessEngine):
             return all(kernel_agrees(kind, dtype, device) for kind in set(kinds.values()))
 
         if not (has_kernels(device) and passes_check("the fused kernel for sampling", kernels_agree)):
-            return Runner(network, trunk, Pool(kinds, PortableLayout.page_size, dtype, device), PortableLayout)
+            return Runner(network, trunk, Pool(kinds, PortableLayout.page_size(dtype), dtype, device), PortableLayout)
         runner = Runner(network, trunk, Pool(kinds, FusedLayout.page_size, dtype, device), FusedLayout.of)
         # A graph would hold the addresses of recurrent states, which last for one rollout.
         if network.traits.states or (record := recorder_for(device)) is None:

@@ -105,7 +105,7 @@ class _Band:
         tokens = np.array([*span.tokens for span in spans])
         counts = [len(span.tokens) for span in spans]
         firsts, ends = np.repeat([(max(span.first, shared), len(span.pages)) for span in spans], counts, 0).T
-        # Places in an episode's list of pages. A short one repeats its last page, under the mask.
+        # Places in an episode's list of pages. A short one repeats its last page, which is masked and not read.
         common = np.arange(min(shared, *(span.first for span in spans)), shared)
         own = firsts[:, None] + np.arange((ends - firsts).max())
         places = np.concatenate([np.broadcast_to(common, (len(tokens), len(common))), own], 1)
@@ -118,8 +118,8 @@ class _Band:
             """Of the store, where each head of each page has `count`."""
             return blocks[..., None] * count + torch.arange(count, dtype=torch.int32, device=pool.device)
 
-        def starts(end: int, step: int) -> Tensor:
-            return torch.arange(0, end + 1, step, dtype=torch.int32, device=pool.device)
+        def starts(lengths: np.ndarray) -> Tensor:
+            return on_device(np.cumulative_sum(lengths.ravel(), dtype=np.int32, include_initial=True))
 
         self.tokens, self._shape, self._group = on_device(tokens), (heads, len(tokens) * group, -1), group
         self._widths = [len(common) * size, own.shape[1] * size]
@@ -128,15 +128,18 @@ class _Band:
         self._key_positions = on_device((places[:, behind:, None] * size + np.arange(size)).reshape(len(tokens), -1))
         self._first_masked = int(behind) * size
 
-        blocks = on_device(pages * heads + np.arange(heads, dtype=np.int32)[:, None, None])  # [heads, tokens, pages]
-        self._shared_keys = rows(blocks[:, 0, : len(common)], dim).mT.flatten()
-        self._shared_values = blocks[:, 0, : len(common)].flatten()
-        blocks = blocks[:, :, None, len(common) :].expand(-1, -1, group, -1)
-        self._keys, self._values = rows(blocks, dim).flatten(), rows(blocks, size).flatten()
-        self._key_starts, self._value_starts = (
-            starts(len(self._keys), dim),
-            starts(len(self._values), self._widths[1] or 1),
-        )
+        blocks = pages * heads + np.arange(heads, dtype=np.int32)[:, None, None]  # [heads, tokens, pages]
+        shared_blocks = on_device(blocks[:, 0, : len(common)])
+        self._shared_keys, self._shared_values = rows(shared_blocks, dim).mT.flatten(), shared_blocks.flatten()
+
+        # A read is one query with one of its own pages. is_read: [heads x tokens x group, own pages].
+        is_read = np.tile((own < ends[:, None]).repeat(group, 0), (heads, 1))
+        queries, columns = is_read.nonzero()
+        read = on_device(blocks.reshape(-1, places.shape[1])[queries // group, len(common) + columns])
+        self._read_queries = on_device(queries)
+        self._read_shares = on_device(queries * places.shape[1] + len(common) + columns)
+        self._keys, self._values = rows(read, dim).flatten(), rows(read, size).flatten()
+        self._key_starts, self._value_starts = starts(is_read * dim), starts(is_read.sum(1) * size)
         self._size = size
 
     def move_to(self, positions: Tensor, scoring: Scoring, dtype: torch.dtype) -> None:
@@ -148,7 +151,7 @@ class _Band:
     @cached_property
     def _keys_apart(self) -> tuple[Tensor, Tensor]:
         """The rows of keys that the weighted sums read, and where each sum finds its own among those."""
-        by_page = self._keys.view(len(self._key_starts) - 1, -1)
+        by_page = self._keys.view(len(self._read_queries), -1)
         firsts, places = by_page[:, :1].unique(return_inverse=True)
         within = by_page[0] - by_page[0, 0]
         return (firsts[:, None] + within).flatten(), (places.int() * len(within) + within).flatten()
@@ -160,7 +163,7 @@ class _Band:
             matrix = keys.index_select(0, self._shared_keys).view(heads, dim, -1)
             parts.append((product_in_fp32 if in_fp32 else torch.bmm)(query, matrix))
         if own:
-            table, rows, weights = keys, self._keys, torch.cat([query] * (own // self._size), 2).view(-1)
+            table, rows, weights = keys, self._keys, query.flatten(0, 1).index_select(0, self._read_queries).view(-1)
             if in_fp32:
                 read, rows = self._keys_apart
                 table, weights = keys.index_select(0, read).float(), weights.float()
@@ -177,19 +180,22 @@ class _Band:
             if not are_too_coarse(scores):
                 break
         shares = scoring.softmax(scores).to(query.dtype) if in_fp32 else scoring.softmax(scores)
-        (shared, own), (of_shared, of_own) = self._widths, shares.split_with_sizes(self._widths, 2)
+        shared, own = self._widths
         if own:
-            mixed = _weighted_sums(store.value_rows, self._values, self._value_starts, of_own.flatten())
+            weights = shares.view(-1, self._size).index_select(0, self._read_shares).view(-1)
+            mixed = _weighted_sums(store.value_rows, self._values, self._value_starts, weights)
         if shared:
             matrix = store.value_pages.index_select(0, self._shared_values).view(heads, shared, -1)
-            factors = of_shared.contiguous(), matrix
+            factors = shares[..., :shared].contiguous(), matrix
             mixed = mixed.view(self._shape).add_(torch.bmm(*factors)) if own else torch.bmm(*factors)
         return mixed.view(heads, tokens, group, -1)
 
 
 class PortableLayout:
-    # Narrower rows of keys would make the weighted sums twice as slow.
-    page_size = 64
+    @staticmethod
+    def page_size(dtype: torch.dtype) -> int:
+        """Rows of keys under 128 bytes would make the weighted sums twice as slow."""
+        return 128 // dtype.itemsize
 
     def __init__(self, pool: Pool, plan: Plan) -> None:
         self._pool, self._plan, self._table = pool, plan, PageTable.of(plan, pool.page_size)
