@@ -12,6 +12,8 @@ from llmrl.engines.protocol import Engine, LocalRollout, Request, Rollout, Sampl
 
 # Calls this quick are waited for, so that their episodes rejoin the batch together and runs repeat exactly.
 _QUICK_CALL_SECONDS = 0.02
+# After a call that was not, none is waited for this long. Otherwise slow tools would stall the engine at every step.
+_IMPATIENT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 3600.0
 
 type Procedure = Generator[Request | Pending, Any]  # is sent the reply to each request, and None after each call
@@ -29,6 +31,7 @@ class Driver:
         self._calls: dict[int, Pending] = {}
         self._requests: dict[int, Request] = {}  # that have no reply yet
         self._submitted: set[int] = set()  # the episodes that this rollout knows
+        self._impatient_until = 0.0
 
     def add(self, procedure_for: Callable[[int], Procedure]) -> None:
         """`procedure_for` gets the key that the episode's requests must carry."""
@@ -85,8 +88,10 @@ class Driver:
             for key in sorted(ready):
                 self._resume(key, ready[key])
             fresh = {key: self._calls[key].future for key in ready if key in self._calls}
-            done = wait(fresh.values(), _QUICK_CALL_SECONDS).done if fresh else set()
-            self._ready = {key: None for key, future in fresh.items() if future in done}
+            may_wait = fresh and time.monotonic() >= self._impatient_until
+            if may_wait and wait(fresh.values(), _QUICK_CALL_SECONDS).not_done:
+                self._impatient_until = time.monotonic() + _IMPATIENT_SECONDS
+            self._ready = {key: None for key, future in fresh.items() if future.done()}
 
     def _resume(self, key: int, value: Any) -> None:
         self._calls.pop(key, None)

@@ -1,17 +1,22 @@
 import asyncio
+import math
 import sqlite3
 import threading
 import time
+from concurrent.futures import Future, wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import trl
 
 from llmrl import Feedback, RunError, UsageError
+from llmrl.calls import Pending
 from llmrl.cli import main
-from llmrl.engines.protocol import Reply
+from llmrl.engines.protocol import Reply, Request
 from llmrl.references import resolve
+from llmrl.rollout import driver
 from llmrl.runs.state import Position
 from llmrl.trainers.check import preflight
 from tests.tiny import (
@@ -375,3 +380,22 @@ def test_a_run_stops_once_nothing_is_scored_any_more(tmp_path):
     with pytest.raises(RunError, match="scored for 5 steps: AssertionError: server gone"):
         trainer.train()
     assert (tmp_path / "checkpoint-6").is_dir()
+
+
+def test_slow_calls_stall_the_engine_once_and_not_at_every_step(monkeypatch):
+    now, waits, engine = [0.0], [], Script(make_tokenizer(), [["a"]] * 6)
+    monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(driver, "wait", lambda futures, seconds: waits.append(now[0]) or wait(futures, 0))
+
+    def episode(key):
+        yield Request(key, (5,), 1, seed=0, max_length=2)
+        yield Pending(Future(), math.inf)
+
+    moving = driver.Driver(engine, None)
+    with moving.engaged():
+        for _ in engine.replies:
+            moving.add(episode)
+        moving.resume_ready()
+        for now[0] in (0, 0.1, 0.2, 0.3, 5, 5.1):
+            moving.advance()
+    assert waits == [0, 5] and not engine.waiting
