@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from llmrl.calls import exit_as_error
 from llmrl.data.tasks import NumberedRow, TaskReader
@@ -21,11 +22,11 @@ from llmrl.types import Cursor, Task
 CHECKED_ROWS, _CHECKED_PICTURES = 10_000, 256
 _READ_AT_ONCE = 500
 _UNREPEATABLE = "different on every pass"
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, datasets.IterableDataset) or not hasattr(dataset, "__len__")
+    return isinstance(dataset, datasets.IterableDataset | IterableDataset) or not hasattr(dataset, "__len__")
 
 
 def digest(value: Any) -> str:

@@ -2,6 +2,8 @@ import random
 
 import datasets
 import pytest
+import torch
+from PIL import Image
 
 from llmrl import UsageError
 from llmrl.chat import ChatFormat
@@ -115,6 +117,23 @@ def test_epochs_decide_the_number_of_steps(tmp_path):
 def test_resampling_stays_within_the_epochs(tmp_path):
     trainer, _ = spied_run(tmp_path, rewards=lambda texts: [0] * len(texts), max_steps=None, max_resamples=2)
     assert (trainer.state.global_step, trainer.state.epoch) == (1, 1)
+
+
+def test_a_torch_stream_that_has_a_length_is_still_a_stream():
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(ROWS[:2])
+
+        def __len__(self):
+            return 2
+
+    drawn, _ = Schedule(Rows() + Rows(), reader(), seed=0, shuffle=True).draw(0, 6)
+    assert prompts(drawn) == [row["prompt"] for row in ROWS[:2]] * 3
+
+
+def test_a_pictures_address_is_no_part_of_its_rows_digest():
+    copies = [Image.new("RGB", (2, 2)) for _ in range(20)]
+    assert len({schedule_module.digest({"image": each}) for each in copies}) == 1
 
 
 def test_a_shuffled_stream_is_shuffled_anew_each_epoch():
