@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from llmrl.classic.evaluation import Policy
@@ -33,7 +33,10 @@ def save_policy(policy: Policy, folder: str | Path, *, overwrite: bool = False) 
         description |= {"hidden_sizes": policy.hidden_sizes, "normalize": policy.normalizer is not None}
         arrays = policy.state_dict()
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(arrays, folder / _ARRAYS)
+    # `save_file` ignores the umask. An old file is not written over, since a loaded policy may have it mapped.
+    content = save(arrays)
+    (folder / _ARRAYS).unlink(missing_ok=True)
+    (folder / _ARRAYS).write_bytes(content)
     (folder / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
 
 

@@ -1,6 +1,7 @@
 """The fixtures are runs of `llmrl classic` in format 1. `expected.json` is what the code that saved them did."""
 
 import json
+import os
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -43,6 +44,16 @@ def test_a_format_1_run_can_be_repeated_with_its_own_settings(kind):
     settings = {field.name: args[field.name] for field in fields(ALGORITHMS[command].config)}
     config = ALGORITHMS[command].config(**settings)
     assert json.loads(json.dumps(asdict(config))) == {name: saved[name] for name in settings}
+
+
+def test_a_policy_is_saved_under_the_umask_even_over_a_private_one(tmp_path):
+    (tmp_path / "policy.safetensors").touch(0o600)
+    before = os.umask(0o027)
+    try:
+        classic.save_policy(classic.load_policy(FIXTURES / "tabular"), tmp_path, overwrite=True)
+    finally:
+        os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
 
 
 def test_a_later_format_is_refused(tmp_path):
