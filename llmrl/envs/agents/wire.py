@@ -24,6 +24,7 @@ _NEUTRAL: dict[str, Any] = {
     "seed": None,
 }
 _ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
+_JSON_TYPES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 class Refusal(Exception):
@@ -52,17 +53,19 @@ class Answer:
 
 
 def read_ask(body: Any) -> Ask:
-    try:
-        limit, stop = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("stop") or ()
-        ask = Ask(
-            _named_results([_read_message(message) for message in body["messages"]]),
-            [{"type": "function", "function": dict(tool["function"])} for tool in body.get("tools") or ()],
-            limit,
-            tuple(_text(each) for each in ([stop] if isinstance(stop, str) else stop) if each),
-            [name for name, neutral in _NEUTRAL.items() if body.get(name) not in (None, neutral)],
-        )
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise Refusal(f"This is not a chat-completions request ({type(error).__name__}: {error}).") from error
+    given = _field(body, "messages", "The request")
+    limit, stop = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("stop") or []
+    tools = _numbered(body.get("tools") or [], "tools")
+    _checked(body.get("stream_options") or {}, "stream_options", dict)
+    ask = Ask(
+        _named_results([_read_message(*each) for each in _numbered(given, "messages")]),
+        [{"type": "function", "function": _field(tool, "function", where, dict)} for tool, where in tools],
+        limit,
+        tuple(
+            _text(each, where) for each, where in _numbered([stop] if isinstance(stop, str) else stop, "stop") if each
+        ),
+        [name for name, neutral in _NEUTRAL.items() if body.get(name) not in (None, neutral)],
+    )
     if not ask.messages:
         raise Refusal("messages is empty.")
     if limit is not None and not (isinstance(limit, int) and limit > 0):
@@ -72,31 +75,56 @@ def read_ask(body: Any) -> Ask:
     return ask
 
 
-def _text(content: Any) -> str:
+def _checked(value: Any, where: str, kind: type) -> Any:
+    """`where` is the value's place in the request, such as messages[1].content."""
+    if not isinstance(value, kind):
+        raise Refusal(f"{where} must be {_JSON_TYPES[kind]}, not {value!r:.60}.")
+    return value
+
+
+def _field(holder: Any, name: str, where: str, kind: type = object) -> Any:
+    if name not in _checked(holder, where, dict):
+        raise Refusal(f'{where} has no "{name}".')
+    return _checked(holder[name], f'The "{name}" of {where}', kind)
+
+
+def _numbered(items: Any, where: str) -> list[tuple[Any, str]]:
+    return [(item, f"{where}[{index}]") for index, item in enumerate(_checked(items, where, list))]
+
+
+def _text(content: Any, where: str) -> str:
     if isinstance(content, list):
-        if other := next((part["type"] for part in content if part["type"] != "text"), None):
-            raise Refusal(f"An agent's messages hold only text, not {other}.")
-        content = "".join(part["text"] for part in content)
+        content = "".join(_text_of_part(*each) for each in _numbered(content, where))
     # A lone surrogate would make the tokenizer raise.
-    return ("" if content is None else content).encode(errors="replace").decode()
+    return _checked("" if content is None else content, where, str).encode(errors="replace").decode()
 
 
-def _read_message(given: Mapping[str, Any]) -> Message:
-    if given["role"] not in _ROLES:
-        raise Refusal(f"A message's role must be one of {', '.join(_ROLES)}, not {given['role']!r}.")
-    message: Message = {"role": _ROLES[given["role"]], "content": _text(given.get("content"))}
+def _text_of_part(part: Any, where: str) -> str:
+    if (kind := _field(part, "type", where)) != "text":
+        raise Refusal(f"An agent's messages hold only text, and {where} is {kind}.")
+    return _field(part, "text", where, str)
+
+
+def _read_message(given: Any, where: str) -> Message:
+    if (role := _field(given, "role", where, str)) not in _ROLES:
+        raise Refusal(f"The role of {where} must be one of {', '.join(_ROLES)}, not {role!r}.")
+    message: Message = {"role": _ROLES[role], "content": _text(given.get("content"), f"{where}.content")}
     if message["role"] == "tool":
-        message["tool_call_id"] = _text(given["tool_call_id"])
+        message["tool_call_id"] = _text(_field(given, "tool_call_id", where), f"{where}.tool_call_id")
     if calls := given.get("tool_calls"):
-        message["tool_calls"] = [
-            {"type": "function", "function": _read_function(call["function"]), "id": call["id"]} for call in calls
-        ]
+        message["tool_calls"] = [_read_call(*each) for each in _numbered(calls, f"{where}.tool_calls")]
     return message
 
 
-def _read_function(function: Mapping[str, Any]) -> Message:
-    arguments = function.get("arguments") or {}
-    return {"name": function["name"], "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+def _read_call(call: Any, where: str) -> Message:
+    function = _field(call, "function", where, dict)
+    name, arguments = _field(function, "name", f"{where}.function", str), function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise Refusal(f"The arguments of {where} are not JSON: {error}.") from error
+    call_id = _text(_field(call, "id", where), f"{where}.id")
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": call_id}
 
 
 def _named_results(messages: list[Message]) -> list[Message]:
