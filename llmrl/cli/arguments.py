@@ -48,7 +48,7 @@ INPUTS: Extra = {
     ),
 }
 # An evaluation has no use for these.
-TRAINING_ONLY = ("advantage_func", "loss_func", "teacher_model")
+TRAINING_ONLY = ("advantage_func", "loss_func")
 _NO_PATHS = {"args", "columns", "parameters", *(field.name for field in fields(TrainingConfig))}
 
 
@@ -122,6 +122,15 @@ def _grouped(flags: list[str], options: Extra) -> list[list[str]]:
     return joined
 
 
+def _for_evaluation(settings: dict[str, Any], flagged: list[str]) -> dict[str, Any]:
+    """Without the inputs that it has no use for, and which may be gone. Greedy replies with rewards need no teacher."""
+    given = {*flagged, *(name for name, value in settings.items() if value)}
+    idle_teacher = ["teacher_model"] if "reward_funcs" in given and "eval_temperature" not in given else []
+    return {
+        name: value for name, value in settings.items() if name not in ("peft_config", *TRAINING_ONLY, *idle_teacher)
+    }
+
+
 def config_class_for(argv: list[str]) -> type[TrainingConfig]:
     """PPO's where the options include one that only PPO has, such as `critic`, and otherwise GRPO's."""
     settings, flags = _split_config(argv)
@@ -152,7 +161,7 @@ def parse(
         settings |= {name: _rooted(settings[name], paths_from) for name in INPUTS if name in settings}
     flagged = _flag_names(flags)
     if command == "eval":
-        settings = {name: value for name, value in settings.items() if name not in ("peft_config", *TRAINING_ONLY)}
+        settings = _for_evaluation(settings, flagged)
     for name, value in settings.items():
         if ", passed in Python>" in str(value) and name not in flagged:
             advice = "Give it as a flag" if name in options else "Describe it with use_peft and the lora_ options"
@@ -162,7 +171,7 @@ def parse(
     settings.pop("peft_config", None)
     if is_resolved(settings):
         settings.pop("overwrite_output_dir", None)  # Format 1 saved that consent.
-    problems = unknown_names([*settings, *flagged], options)
+    problems = unknown_names([*settings, *flagged], options, f"llmrl {command}")
     settings = {name: value for name, value in settings.items() if name in options}
     groups = [group for group in _grouped(flags, options) if {*_flag_names(group[:1])} <= options.keys()]
 

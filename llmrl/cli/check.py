@@ -9,19 +9,19 @@ from llmrl.config import PPOConfig
 lazy from llmrl.reporting.display import Display
 lazy from llmrl.trainers.check import preflight
 
-_DESCRIPTION = (
+DESCRIPTION = (
     "Try one step of a run, write nothing, and exit with 1 if the run cannot learn. "
     "The run is taken for PPO if one of PPO's own options, such as critic, is set."
 )
-_EXTRA: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
     "all_rows": (bool, "Check the length of every row, not only of the first 10,000."),
     **{name: (kind, "Ignored, so that a run's own file can be checked.") for name, (kind, _) in RESUMING.items()},
 }
 
 
 def main(argv: list[str]) -> int:
-    given, config = parse("check", _DESCRIPTION, config_class_for(argv), _EXTRA, argv)
-    all_rows, *_ = map(given.pop, _EXTRA)
+    given, config = parse("check", DESCRIPTION, config_class_for(argv), OPTIONS, argv)
+    all_rows, *_ = map(given.pop, OPTIONS)
     quiet_loading()
 
     trainer = (llmrl.PPOTrainer if isinstance(config, PPOConfig) else llmrl.GRPOTrainer)(args=config, **given)

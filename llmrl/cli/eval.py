@@ -9,16 +9,17 @@ from llmrl.cli.arguments import TRAINING_ONLY, config_class_for, parse
 from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.errors import UsageError
 from llmrl.runs import settings_file
+lazy from llmrl.distributed.ranks import Ranks
 lazy from llmrl.reporting.display import Display
 lazy from llmrl.reporting.metrics import group_record
 lazy from llmrl.runs.export import newest_weights
 lazy from llmrl.trainers.standalone import evaluate_model
 
-_DESCRIPTION = (
+DESCRIPTION = (
     "Score a model on held-out prompts. `llmrl eval RUN` scores a run's newest weights, with its options for data, "
     "rewards and evaluation. Flags win over those."
 )
-_EXTRA: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
     "baseline": (str, "Another model to score on the same prompts, for a paired comparison."),
     "output": (
         str,
@@ -35,11 +36,12 @@ def main(argv: list[str]) -> None:
             raise UsageError(f"{run} is not a run's folder: it holds no config.yaml. For a model, use --model.")
         argv = ["--config", str(file), *argv[1:]]
     origin = settings_file.working_directory(file) if run and file else None
-    given, config = parse("eval", _DESCRIPTION, config_class_for(argv), _EXTRA, argv, paths_from=origin)
-    baseline, output, *_ = map(given.pop, _EXTRA)
+    given, config = parse("eval", DESCRIPTION, config_class_for(argv), OPTIONS, argv, paths_from=origin)
+    baseline, output, *_ = map(given.pop, OPTIONS)
     given = {name: value for name, value in given.items() if name not in TRAINING_ONLY}
     quiet_loading()
-    display, before = Display(), None
+    is_main = Ranks.join().is_main
+    display, before = Display(enabled=is_main), None
     if run is not None and not any(flag.partition("=")[0] == "--model" for flag in argv):
         weights, damaged = newest_weights(run)
         for path, damage in damaged.items():
@@ -49,13 +51,14 @@ def main(argv: list[str]) -> None:
         output = next(path for number in count(1) if not (path := run / f"eval-{number}.json").exists())
 
     if baseline:
-        evaluation = evaluate_model(config=config, **(given | {"model": baseline}))
+        evaluation, _ = evaluate_model(config=config, **(given | {"model": baseline}))
         display.say("\n".join(evaluation.describe(baseline)))
         before = evaluation.prompt_rewards
-    evaluation = evaluate_model(config=config, **given)
+    evaluation, decode = evaluate_model(config=config, **given)
     display.say("\n".join(evaluation.describe(given["model"], before)))
-    if output:
-        results = {**evaluation.metrics(before), "prompts": [group_record(group, ()) for group in evaluation.groups]}
+    if output and is_main:
+        prompts = [group_record(group, (), decode) for group in evaluation.groups]
+        results = {**evaluation.metrics(before), "prompts": prompts}
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         Path(output).write_text(json.dumps(results, indent=1, default=str) + "\n")
         display.say(f"Each prompt, reply and score is in {output}.")

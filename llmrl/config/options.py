@@ -23,7 +23,7 @@ SAMPLING_ADVICE = (
     "training scores tokens under the full distribution, so sampling from a cut one would bias the gradient; "
     "lower temperature instead, or set eval_top_k and eval_top_p for evaluation"
 )
-_TRL_ADVICE = {
+TRL_ADVICE = {
     "per_device_train_batch_size": _BATCH_ADVICE,
     "gradient_accumulation_steps": _BATCH_ADVICE,
     "generation_batch_size": _BATCH_ADVICE,
@@ -115,7 +115,7 @@ def refuse(problems: Sequence[str], title: str = "") -> None:
 
 
 def unknown_names(
-    names: Iterable[str], known: Collection[str], advice: Mapping[str, str] = _TRL_ADVICE, command: str = "llmrl grpo"
+    names: Iterable[str], known: Collection[str], command: str, advice: Mapping[str, str] = TRL_ADVICE
 ) -> list[str]:
     """`advice` says what to do instead of passing another library's option. `command --help` lists the known ones."""
     return [
@@ -219,7 +219,7 @@ class Checked(type):
     A class may set its own `advice` and `command`, for `unknown_names`.
     """
 
-    advice: Mapping[str, str] = _TRL_ADVICE
+    advice: Mapping[str, str] = TRL_ADVICE
     command = "llmrl grpo"
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
@@ -238,7 +238,7 @@ class Checked(type):
             for name, value in given.items()
             if not isinstance(value, Unset)
         }
-        refuse([*unknown_names(given, kinds, cls.advice, cls.command), *bad_values(cls, given)])
+        refuse([*unknown_names(given, kinds, cls.command, cls.advice), *bad_values(cls, given)])
         preset = cls.presets[given["preset"]] if given.get("preset") else {}
         config = type.__call__(cls, **{**preset, **given})
         object.__setattr__(config, "given", frozenset(given))

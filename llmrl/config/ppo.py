@@ -1,7 +1,7 @@
 """PPO's options."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from llmrl.config.options import option
 from llmrl.config.training import TrainingConfig
@@ -18,6 +18,8 @@ def _with_default(name: str, default: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(TrainingConfig):
+    command: ClassVar[str] = "llmrl ppo"
+
     kl_in: Literal["loss", "reward"] = _with_default("kl_in", "reward")
 
     critic: Literal["shared", "separate"] = option(

@@ -40,8 +40,9 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
         return get_json_schema(tool)
     except Exception as error:
         raise UsageError(
-            f"Cannot describe the tool {getattr(tool, '__name__', tool)} to the model: {error}. A tool needs type "
-            "hints and a docstring with an Args section; a method that is no tool needs a leading underscore."
+            f"Cannot describe the tool {getattr(tool, '__name__', tool)} to the model: {str(error).rstrip('.')}. "
+            "A tool needs type hints and a docstring with an Args section; a method that is no tool needs a leading "
+            "underscore."
         ) from error
 
 

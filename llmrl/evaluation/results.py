@@ -2,15 +2,25 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from llmrl.config import TrainingConfig
 from llmrl.evaluation.statistics import mean_interval, pass_at_k
 from llmrl.reporting.display import call_text
-from llmrl.reporting.metrics import Decode, group_record, interaction_metrics, places_by_dataset, reward_terms, scored
+from llmrl.reporting.metrics import (
+    Decode,
+    agent_datasets,
+    group_record,
+    interaction_metrics,
+    places_by_dataset,
+    reward_terms,
+    scored,
+)
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
@@ -21,6 +31,8 @@ OUTCOMES = ("correct", "wrong", "truncated", "unparsed", "unscored")
 _PROMPTS_AT_ONCE = 512
 _BY_DATASET = ("eval_reward_", "eval_prompts", "eval_correct", "eval_truncated")
 
+type Logprobs = Callable[[Sequence[Episode]], Sequence[torch.Tensor]]
+
 
 @dataclass(frozen=True)
 class EvaluationSettings:
@@ -29,16 +41,22 @@ class EvaluationSettings:
     pass_threshold: float
 
     @classmethod
-    def of(cls, config: TrainingConfig) -> EvaluationSettings:
+    def of(cls, config: TrainingConfig, *, has_rewards: bool) -> EvaluationSettings:
+        # Without rewards only the KL to the teacher is measured, and greedy replies are no sample of the policy.
+        temperature = config.eval_temperature if has_rewards else config.eval_temperature or config.temperature
         rollout = config.select(
             RolloutSettings,
             num_generations=config.num_generations_eval,
             max_completion_length=config.eval_length,
-            temperature=config.eval_temperature,
+            temperature=temperature,
             top_k=config.eval_top_k,
             top_p=config.eval_top_p,
         )
         return config.select(cls, rollout=rollout)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.rollout.temperature > 0
 
 
 def _estimate(name: str, values: Sequence[float], *, bounded: bool = True) -> dict[str, float | None]:
@@ -57,6 +75,7 @@ class Evaluation:
     groups: Sequence[Group]
     logged: dict[str, float]
     pass_threshold: float
+    with_agents: Collection[str | None] = ()  # the datasets whose episodes an agent runs
     is_part: bool = False  # of a mixture's
 
     @classmethod
@@ -72,7 +91,14 @@ class Evaluation:
             for name, mean in logged.items():
                 logs[name].append((mean, len(more)))
         means = {name: fmean(*zip(*batches)) for name, batches in logs.items()}
-        return cls(groups, means, settings.pass_threshold)
+        return cls(groups, means, settings.pass_threshold, agent_datasets(collector.worlds))
+
+    def with_teacher_kl(self, policy: Logprobs, teacher: Logprobs) -> Evaluation:
+        episodes = [episode for group in self.groups for episode in group.episodes if episode.num_actions]
+        if not episodes:
+            return self
+        gaps = torch.cat([*policy(episodes)]) - torch.cat([*teacher(episodes)])
+        return replace(self, logged=self.logged | {"teacher_kl": float(gaps.mean())})
 
     @property
     def prompt_rewards(self) -> list[float | None]:
@@ -101,7 +127,7 @@ class Evaluation:
             metrics |= _estimate("reward_change", changes, bounded=False)
         episodes = [episode for group in self.groups for episode in group.episodes]
         metrics |= {outcome: sum(each[outcome] for each in outcomes) / len(episodes) for outcome in OUTCOMES}
-        metrics |= reward_terms(self.groups) | interaction_metrics(episodes)
+        metrics |= reward_terms(self.groups) | interaction_metrics(self.groups, self.with_agents)
         metrics |= {"prompts": len(self.groups), "completions/mean_length": fmean(e.num_actions for e in episodes)}
         for dataset, (part, before) in self._by_dataset(baseline).items():
             own = part.metrics(before).items()
@@ -114,7 +140,7 @@ class Evaluation:
         """Each one's part, with its part of the baseline."""
         return {
             name: (
-                Evaluation([self.groups[n] for n in places], {}, self.pass_threshold, is_part=True),
+                replace(self, groups=[self.groups[n] for n in places], logged={}, is_part=True),
                 baseline and [baseline[n] for n in places],
             )
             for name, places in places_by_dataset(() if self.is_part else self.groups).items()

@@ -1,11 +1,13 @@
 """Summaries of a step's groups."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, get_args
 
 import torch
 
+from llmrl.envs.world import World
 from llmrl.redaction import scrubbed
 from llmrl.reporting.display import shortened
 from llmrl.types import Episode, Finish, Group, Target, Tokens
@@ -14,6 +16,15 @@ from llmrl.types import Episode, Finish, Group, Target, Tokens
 _BRANCH_PROMPT_CHARACTERS = 4000
 
 type Decode = Callable[[Tokens], str]
+
+
+def decoder(tokenizer: Any) -> Decode:
+    return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+
+
+def agent_datasets(worlds: Mapping[Any, World]) -> list[str | None]:
+    """Those whose episodes an agent runs. Outside a mixture, the only dataset is None."""
+    return [dataset for dataset, world in worlds.items() if world.agent is not None]
 
 
 def scored(values: Iterable[float | None]) -> list[float]:
@@ -39,7 +50,9 @@ def _reward_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     }
 
 
-def rollout_metrics(groups: Sequence[Group], *, has_rewards: bool = True) -> dict[str, float | None]:
+def rollout_metrics(
+    groups: Sequence[Group], with_agents: Collection[str | None], *, has_rewards: bool = True
+) -> dict[str, float | None]:
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.num_actions for episode in episodes]
     return {
@@ -51,7 +64,7 @@ def rollout_metrics(groups: Sequence[Group], *, has_rewards: bool = True) -> dic
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(episode.truncated for episode in episodes),
         "completions/tokens": sum(lengths),
-        **interaction_metrics(episodes),
+        **interaction_metrics(groups, with_agents),
         **{**_dataset_metrics(name, [groups[n] for n in own]) for name, own in places_by_dataset(groups).items()},
     }
 
@@ -69,19 +82,23 @@ def _dataset_metrics(name: str, groups: Sequence[Group]) -> dict[str, float | No
     return {f"datasets/{name}/{key}": value for key, value in metrics.items()}
 
 
-def interaction_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def interaction_metrics(groups: Sequence[Group], with_agents: Collection[str | None]) -> dict[str, float]:
+    """`with_agents` is as from `agent_datasets`. An agent runs its own tools, so their failures are not known."""
+    episodes = [episode for group in groups for episode in group.episodes]
     interactions = [episode.interaction for episode in episodes if episode.interaction]
     if not interactions:
         return {}
-    calls = sum(each.tool_calls for each in interactions)
+    own_episodes = [*group.episodes for group in groups if group.task.dataset not in with_agents]
+    known = [episode.interaction for episode in own_episodes if episode.interaction]
+    failure_share = sum(each.tool_failures for each in known) / max(sum(each.tool_calls for each in known), 1)
     turns = [sum(message["role"] == "assistant" for message in episode.messages) for episode in episodes]
     return {
         "episodes/mean_turns": fmean(turns),
         **{
             f"episodes/ended_by_{end}": fmean(episode.finish == end for episode in episodes) for end in get_args(Finish)
         },
-        "tools/call_frequency": calls / len(episodes),
-        "tools/failure_frequency": sum(each.tool_failures for each in interactions) / max(calls, 1),
+        "tools/call_frequency": sum(each.tool_calls for each in interactions) / len(episodes),
+        **({"tools/failure_frequency": failure_share} if known else {}),
     }
 
 
@@ -92,12 +109,12 @@ def group_to_log(groups: Sequence[Group], step: int) -> Group:
     return next((group for group in groups if not group.is_tied), groups[0])
 
 
-def _conversations(group: Group, episode: Episode, decode: Decode | None) -> dict[str, Any]:
+def _conversations(group: Group, episode: Episode, decode: Decode) -> dict[str, Any]:
     *earlier, last = episode.sequences
     record: dict[str, Any] = {"turns": last.messages}
     if (prompt := episode.opening(group.task).rendered) != group.opening.rendered:
         record["prompt"] = prompt
-    if earlier and decode:
+    if earlier:
         record["earlier_branches"] = [
             {"prompt": shortened(decode(each.prompt_ids), _BRANCH_PROMPT_CHARACTERS), "turns": each.messages}
             for each in earlier
@@ -105,8 +122,8 @@ def _conversations(group: Group, episode: Episode, decode: Decode | None) -> dic
     return record
 
 
-def group_record(group: Group, targets: Sequence[Target], decode: Decode | None = None) -> dict[str, Any]:
-    """A group as completions.jsonl holds it. Without `decode`, only the last of an agent's branches is kept."""
+def group_record(group: Group, targets: Sequence[Target], decode: Decode) -> dict[str, Any]:
+    """A group as completions.jsonl holds it."""
     advantages = {id(target.episode): float(torch.as_tensor(target.advantages).mean()) for target in targets}
     completions = [
         {

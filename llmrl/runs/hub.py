@@ -42,6 +42,6 @@ class Repository:
             ).commit_url
         except _FAILURES as error:
             raise RunError(
-                f"Cannot upload to {self.name}: {error}. The model is safe, and `hf upload {self.name} {folder}` "
-                "tries again."
+                f"Cannot upload to {self.name}: {str(error).rstrip('.')}. The model is safe, and "
+                f"`hf upload {self.name} {folder}` tries again."
             ) from error

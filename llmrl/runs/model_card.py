@@ -49,7 +49,14 @@ def _evaluation(evaluations: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
-def model_card(settings: Mapping[str, Any], method: str, step: int, evaluations: Sequence[Mapping[str, Any]]) -> str:
+def model_card(
+    settings: Mapping[str, Any],
+    method: str,
+    step: int,
+    evaluations: Sequence[Mapping[str, Any]],
+    *,
+    reads_pictures: bool,
+) -> str:
     """`settings` are those of config.yaml, and `method` is GRPO or PPO."""
     plain = shareable(settings)
     shown = _without_folders(
@@ -60,7 +67,8 @@ def model_card(settings: Mapping[str, Any], method: str, step: int, evaluations:
     header: dict[str, Any] = {
         "tags": ["llmrl", method.lower(), *(["distillation"] if "teacher_model" in shown else [])]
     }
-    header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if is_on_hub else {})
+    header["pipeline_tag"] = "image-text-to-text" if reads_pictures else "text-generation"
+    header |= {"base_model": base} if is_on_hub else {}
     return "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",

@@ -149,11 +149,13 @@ def _endings(experience: Experience) -> Iterator[Finding]:
     yield Finding("warn" if truncated > 0.5 else "ok", f"{truncated:.0%} of replies are truncated.")
     if "episodes/mean_turns" in metrics:
         errors = [error for group in experience.groups for episode in group.episodes if (error := episode.error)]
+        failures = metrics.get("tools/failure_frequency")
         yield Finding(
-            "warn" if errors or metrics.get("tools/failure_frequency", 0) > 0.5 else "ok",
+            "warn" if errors or (failures or 0) > 0.5 else "ok",
             f"Episodes take {metrics['episodes/mean_turns']:.1f} turns and {metrics['tools/call_frequency']:.1f} tool "
-            f"calls, of which {metrics['tools/failure_frequency']:.0%} fail. {len(errors)} ended in an error"
-            + (f", such as {errors[0]}." if errors else "."),
+            + ("calls." if failures is None else f"calls, of which {failures:.0%} fail.")
+            + f" {len(errors)} ended in an error"
+            + (f", such as {errors[0].rstrip('.')}." if errors else "."),
         )
 
 

@@ -21,7 +21,7 @@ from llmrl.data.ties import after_groups
 from llmrl.distributed.ranks import Ranks
 from llmrl.errors import HookError, RunError, UsageError
 from llmrl.evaluation.results import Evaluation, EvaluationSettings
-from llmrl.reporting.metrics import rollout_metrics
+from llmrl.reporting.metrics import agent_datasets, rollout_metrics
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.sampler import RolloutSettings
 from llmrl.rollout.stopwatch import Stopwatch
@@ -140,9 +140,10 @@ class Loop:
             kept += [group for group in groups if not (resamples and group.is_tied)]
             if len(kept) >= config.prompts_per_step:
                 break
-        errors = [episode.error for group in sampled for episode in group.episodes]
+        errors = [episode.error or "" for group in sampled for episode in group.episodes]
         if position.step == 0 and all(errors):
-            raise RunError(f"Every episode of the first step failed in its environment, as with {errors[0]}.")
+            example = errors[0].rstrip(".")
+            raise RunError(f"Every episode of the first step failed in its environment, as with {example}.")
         with stopwatch.timing("targets"), seeded_globals(derive_seed(config.seed, "targets", position.step)):
             targets, estimates = self.algorithm.targets(
                 kept[: config.prompts_per_step], position.beta, self.session.measure, self.ranks
@@ -150,7 +151,8 @@ class Loop:
         if staleness and config.sampler_correction_cap is None:
             # No weight corrects for the older policy, so the ratio has to.
             targets = [replace(target, old_logprobs=torch.tensor(target.episode.logprobs)) for target in targets]
-        metrics = rollout_metrics(sampled, has_rewards=self.algorithm.setup.has_rewards)
+        with_agents = agent_datasets(self.collector.worlds)
+        metrics = rollout_metrics(sampled, with_agents, has_rewards=self.algorithm.setup.has_rewards)
         metrics |= {"completions/trained": len(targets), **estimates}
         if config.max_staleness:
             metrics["staleness"] = staleness
@@ -219,16 +221,12 @@ class Loop:
         return out_of_rows or position.step >= steps_for(self.schedule, self.config)
 
     def evaluate(self, tasks: Sequence[Task]) -> Evaluation:
-        config, setup = self.config, self.algorithm.setup
-        # Without rewards only the KL to the teacher is measured, and greedy replies are no sample of the policy.
-        if not setup.has_rewards and not config.eval_temperature:
-            config = replace(config, eval_temperature=config.temperature)
-        evaluation = Evaluation.run(self.collector, tasks, EvaluationSettings.of(config))
-        episodes = [episode for group in evaluation.groups for episode in group.episodes if episode.num_actions]
-        if not (setup.has_teacher and config.eval_temperature and episodes):
-            return evaluation
-        gaps = torch.cat(self.session.logprobs(episodes)) - torch.cat(self.session.teacher_logprobs(episodes))
-        return replace(evaluation, logged=evaluation.logged | {"teacher_kl": float(gaps.mean())})
+        session, setup = self.session, self.algorithm.setup
+        settings = EvaluationSettings.of(self.config, has_rewards=setup.has_rewards)
+        evaluation = Evaluation.run(self.collector, tasks, settings)
+        if setup.has_teacher and settings.is_sampled:
+            return evaluation.with_teacher_kl(session.logprobs, session.teacher_logprobs)
+        return evaluation
 
     def _evaluate(self, run: Run) -> None:
         if self.eval_tasks and run.position.evaluated_step != run.position.step:

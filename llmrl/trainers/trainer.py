@@ -17,13 +17,14 @@ from llmrl.algorithms import algorithm_for
 from llmrl.config import GRPOConfig, TrainingConfig
 from llmrl.config.from_trl import Translation, trl_class
 from llmrl.config.mixture import is_mixture
-from llmrl.config.options import refuse, unknown_names
+from llmrl.config.options import TRL_ADVICE, declared_types, refuse, unknown_names
 from llmrl.config.training import REWARD_MODEL_BETA
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
 from llmrl.redaction import redacted
 from llmrl.reporting.diagnosis import Diagnosis
+from llmrl.reporting.metrics import agent_datasets, decoder
 from llmrl.reporting.trackers import require_installed
 from llmrl.rewards.models import RewardModel
 from llmrl.rollout.collector import Collector
@@ -49,9 +50,10 @@ from llmrl.trainers.loop import Loop, steps_for
 _IDLE_IN_TRL = {"reward_processing_classes": None, "optimizers": (None, None), "rollout_func": None}
 
 
-def _refuse_unknown(arguments: Mapping[str, Any]) -> None:
+def _refuse_unknown(arguments: Mapping[str, Any], config_class: type[TrainingConfig]) -> None:
     names = [name for name, value in arguments.items() if name not in _IDLE_IN_TRL or value != _IDLE_IN_TRL[name]]
-    refuse(unknown_names(names, inspect.signature(Trainer).parameters))
+    misplaced = dict.fromkeys(declared_types(config_class), f"set it in {config_class.__name__}, and pass that as args")
+    refuse(unknown_names(names, inspect.signature(Trainer).parameters, config_class.command, TRL_ADVICE | misplaced))
 
 
 def _with_quantization(args: TrainingConfig, quantization_config: Any) -> TrainingConfig:
@@ -115,7 +117,7 @@ class Trainer:
         quantization_config: Any = None,
         **unknown: Any,
     ) -> None:
-        _refuse_unknown(unknown)
+        _refuse_unknown(unknown, self.config_class)
         given: Any = self.config_class() if args is None else args
         args = given
         self._is_from_trl = self.config_class is GRPOConfig and trl_class(args) is not None
@@ -202,7 +204,8 @@ class Trainer:
             "teacher_model": inputs.teacher and (inputs.teacher.name or recorded(teacher_model)),
             **asdict(args),
         }
-        self._card = partial(model_card, self._settings, self.config_class.__name__.removesuffix("Config"))
+        method = self.config_class.__name__.removesuffix("Config")
+        self._card = partial(model_card, self._settings, method, reads_pictures=inputs.chat.reads_pictures)
         self._repository = Repository(args, getattr(given, "hub_token", None))
         data = data_identity(self.survey.fingerprint, eval_tasks, self.processing_class)
         require_same(ranks, data, "Give every rank the same rows in the same order, and seed any shuffle or split.")
@@ -218,7 +221,7 @@ class Trainer:
             format_1_identity(self.model, inputs.rewards, eval_tasks),
             has_reference,
         )
-        has_agent = any(world.agent is not None for world in inputs.worlds.values())
+        has_agent = bool(agent_datasets(inputs.worlds))
         self._summary = summary(
             args, session, self.survey, total_steps, has_reward_model=has_reward_model, has_agent=has_agent
         )
@@ -240,7 +243,7 @@ class Trainer:
         if self.args.push_to_hub:
             self._open_repository()
         diagnosis = Diagnosis(self.args.compares_groups, self._inputs.setup.may_learn_from_ties)
-        decode = partial(self.processing_class.decode, clean_up_tokenization_spaces=False)
+        decode = decoder(self.processing_class)
         run = Run(self._identity, session.store, self.ranks, self.state.max_steps, diagnosis, self._card, decode)
         try:
             with run.opened(resume_from_checkpoint, allowed, self._settings):
@@ -307,6 +310,7 @@ class Trainer:
 
     @property
     def hub_model_id(self) -> str:
+        """The repository that the model is pushed to."""
         return self._repository.name
 
     def _open_repository(self) -> None:

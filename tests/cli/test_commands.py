@@ -9,6 +9,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+from llmrl import PPOTrainer, UsageError
 from llmrl.cli import main
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.config import GRPOConfig, PPOConfig
@@ -75,6 +76,14 @@ def test_eval_takes_a_runs_folder_from_anywhere_and_keeps_every_reply(options, m
     assert "not a run's folder" in capsys.readouterr().err
 
 
+def test_eval_prints_and_writes_only_on_the_first_rank(options, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "llmrl.cli.eval.Ranks", types.SimpleNamespace(join=lambda: types.SimpleNamespace(is_main=False))
+    )
+    assert main(["eval", *options, "--eval_size", "1", "--output", "scores.json"]) == 0
+    assert not capsys.readouterr().out and not Path("scores.json").exists()
+
+
 def test_export_merges_an_adapter(options):
     main(["grpo", *options, "--use_peft"])
     assert main(["export", "run", "merged"]) == 0
@@ -128,6 +137,17 @@ def test_mistakes_get_one_line(options, capsys, more, words):
     assert main(["grpo", *options, *more]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+@pytest.mark.parametrize("command", ["grpo", "ppo", "eval", "check"])
+def test_an_unknown_option_points_to_its_own_commands_help(command, capsys):
+    assert main([command, "--nonsense", "1"]) == 2
+    assert f"`llmrl {command} --help`" in capsys.readouterr().err
+
+
+def test_a_trainer_says_where_an_unknown_argument_belongs():
+    with pytest.raises(UsageError, match=r"(?s)llmrl ppo --help.*beta .* set it in PPOConfig"):
+        PPOTrainer("unread", nonsense=1, beta=0.1)
 
 
 def test_every_mistake_is_listed_at_once(options, capsys):

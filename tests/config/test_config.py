@@ -16,6 +16,8 @@ from llmrl import GRPOConfig, PPOConfig, UsageError
         (GRPOConfig, {"lerning_rate": 1}, "Did you mean learning_rate"),
         (GRPOConfig, {"per_device_train_batch_size": 4}, "prompts_per_step"),
         (PPOConfig, {"gradient_accumulation_steps": 4}, "max_tokens_per_batch"),
+        (PPOConfig, {"nonsense": 1}, "llmrl ppo --help"),
+        (GRPOConfig, {"nonsense": 1}, "llmrl grpo --help"),
         (GRPOConfig, {"top_p": 0.9}, "bias the gradient"),
         (GRPOConfig, {"temperature": 0}, "temperature must be above 0"),
         (GRPOConfig, {"beta": float("nan")}, "beta must be float"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -15,6 +16,8 @@ import torch
 
 from llmrl import RunError, UsageError
 from llmrl.cli import main
+from llmrl.envs.agents.wire import Refusal, read_ask
+from llmrl.trainers.check import preflight
 from tests.engines.test_engines import counting
 from tests.envs.test_episodes import explore, scripted
 from tests.tiny import (
@@ -76,7 +79,7 @@ def test_the_gradient_is_that_of_each_call_alone_and_branches_share_the_reward(t
             loss, count = loss - target.advantages[0] * logprobs.sum(), count + branch.num_actions
     (loss / count).backward()
     assert relative_error(spy.gradients[0], flat_gradient(model.parameters())) < 1e-4
-    assert read_log(tmp_path)[0]["episodes/mean_turns"] == 4
+    assert read_log(tmp_path)[0]["episodes/mean_turns"] == 4 and "tools/failure_frequency" not in read_log(tmp_path)[0]
     assert not [thread for thread in threading.enumerate() if thread.name == "llmrl-server"]
 
 
@@ -153,6 +156,46 @@ def test_bad_requests_are_refused_and_the_episode_goes_on(tmp_path):
     episodes = episodes_of(make_trainer(tmp_path, agent=clumsy, prompts_per_step=1, num_generations=2, **ROOMY))
     assert [episode.error for episode in episodes] == [None, None] and len(set(keys)) == 2
     assert sorted(statuses) == [400] * 8 + [401] * 4
+
+
+def calling(function):
+    return {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        (user([{"text": "Hi"}]), 'messages[1].content[0] has no "type".'),
+        (user([{"type": "text", "text": 7}]), 'The "text" of messages[1].content[0] must be a string, not 7.'),
+        (user(7), "messages[1].content must be a string"),
+        ("Hi", "messages[1] must be an object"),
+        ({"role": "tool", "content": "5"}, 'messages[1] has no "tool_call_id".'),
+        (calling({}), 'messages[1].tool_calls[0].function has no "name".'),
+        (calling({"name": "add", "arguments": "{"}), "arguments of messages[1].tool_calls[0] are not JSON"),
+    ],
+)
+def test_a_refusal_names_the_message_and_its_fault(message, words):
+    with pytest.raises(Refusal, match=re.escape(words)):
+        read_ask({"messages": [user("Go."), message]})
+
+
+def test_an_agents_error_is_quoted_with_one_full_stop(tmp_path):
+    async def broken(base_url, api_key):
+        raise ValueError("It broke.")
+
+    with pytest.raises(RunError, match=r"It broke\.$"):
+        make_trainer(tmp_path, agent=broken).train()
+
+
+def test_check_and_eval_show_what_is_known_of_an_agent(tmp_path, model_folder):
+    options = {"agent": "tests/envs/test_agents.py:rewrites", "prompts_per_step": 1, "num_generations": 2}
+    assert any("0.0 tool calls. " in each.text for each in preflight(make_trainer(tmp_path, **options, **ROOMY)))
+    (tmp_path / "rows.txt").write_text("Go.")
+    flags = ["--model", model_folder, "--agent", options["agent"], "--eval_dataset", str(tmp_path / "rows.txt")]
+    assert not main(["eval", *flags, "--max_completion_length", "120", "--output", str(tmp_path / "eval.json")])
+    results = json.loads((tmp_path / "eval.json").read_text())
+    (aside,) = results["prompts"][0]["completions"][0]["earlier_branches"]
+    assert "Sum up" in aside["prompt"] and "eval_tools/failure_frequency" not in results
 
 
 def test_an_agent_that_hangs_or_raises_costs_only_its_episode(tmp_path):

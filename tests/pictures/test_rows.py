@@ -217,6 +217,7 @@ def test_a_run_is_checked_resumed_reported_evaluated_and_exported(seer, tmp_path
     options |= {"use_peft": True, "image_processor_kwargs": {"do_image_splitting": False}}
     run, trainer = tmp_path / "run", make_trainer(tmp_path / "run", **options)
     trainer.train()
+    assert "pipeline_tag: image-text-to-text" in (run / "final/README.md").read_text()
     # The rows have one text, and are other prompts all the same.
     assert trainer.survey.evaluated == 0 and max(trainer.survey.lengths) < 20
 

@@ -78,7 +78,7 @@ def test_the_final_model_is_pushed_with_its_card(tmp_path, hub, model_folder):
     assert "# Tiny one" in card and (settings["adam_beta2"], settings["reward_funcs"]) == (0.95, "tests.tiny:low_ids")
     for each in read_log(tmp_path / "tiny", "evaluations"):
         assert f"| {each['step']} | {round(each['eval_reward'], 3)} |" in card
-    assert str(tmp_path.parent) not in card
+    assert str(tmp_path.parent) not in card and "pipeline_tag: text-generation" in card
 
 
 def test_trls_token_reaches_the_hub_and_nothing_else(tmp_path, hub, model_folder, capsys):

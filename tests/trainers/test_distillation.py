@@ -1,4 +1,6 @@
 import itertools
+import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,7 +126,11 @@ def test_from_the_command_line(tmp_path, monkeypatch, model_folder, capsys):
     again = ["grpo", "--config", "run/config.yaml", "--resume_from_checkpoint", "--max_steps", "2"]
     assert main([*again, "--teacher_model", other]) == 2
     assert "teacher_model is not the same" in capsys.readouterr().err
-    assert main(again) == main(["eval", "run", "--reward_funcs", "length_reward"]) == 0
+    assert main(again) == main(["eval", "run", "--baseline", model_folder]) == 0
+    divergence = json.loads(Path("run/eval-1.json").read_text())["eval_teacher_kl"]
+    assert divergence == pytest.approx(read_log("run", "evaluations")[-1]["eval_teacher_kl"], rel=1e-3)
+    shutil.rmtree(teacher)
+    assert main(["eval", "run", "--reward_funcs", "length_reward"]) == 0
     assert len(read_log("run")) == 2
 
 
