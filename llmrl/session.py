@@ -256,8 +256,9 @@ class Session:
     ) -> dict[str, float]:
         """Adds the gradient of the config's loss, normalised over these targets, and returns its metrics.
 
-        `loss_func` and `beta` stand in for the session's. With `critic_only`, the policy gets no gradient.
+        `loss_func` and `beta` stand in for the session's.
         """
+        # `critic_only` is for the trainers' warm-up, in which the policy gets no gradient.
         targets = checked_targets(targets, has_critic=self.networks.valued is not None)
         if beta and self.networks.reference is None:
             raise UsageError("No reference is kept while the config's beta is 0. Give it a starting value.")

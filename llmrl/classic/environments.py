@@ -19,7 +19,7 @@ DEFAULT_GAMMA = 0.99
 
 
 def make_env(env: EnvLike, max_episode_steps: int | None = None, **env_kwargs: Any) -> gym.Env:
-    """`env_kwargs` go to `gymnasium.make`. An environment with no time limit gets `DEFAULT_STEP_LIMIT`."""
+    """`env_kwargs` go to `gymnasium.make`. An environment with no time limit gets one of 1,000 steps."""
     if max_episode_steps is not None and max_episode_steps < 1:
         raise UsageError(f"max_episode_steps must be at least 1, not {max_episode_steps}")
     if isinstance(env, str):

@@ -97,6 +97,7 @@ class MDP:
 
     @property
     def num_states(self) -> int:
+        """How many states there are, terminal ones included."""
         return len(self.start)
 
     @cached_property
@@ -108,7 +109,7 @@ class MDP:
 
     @cached_property
     def expected_rewards(self) -> np.ndarray:
-        """[states, actions]"""
+        """[states, actions]: the mean reward of each action in each state."""
         return self.expectation(self.rewards)
 
     @cached_property

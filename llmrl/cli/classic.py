@@ -79,7 +79,11 @@ def _training_parser(name: str) -> ArgumentParser:
     parser.add_argument("--output_dir", type=str | None, help="By default runs/classic/ALGORITHM-ENV-SEED.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a run that is already in output_dir.")
     if algorithm.predicts:
-        parser.add_argument("--policy", type=str | None, help="A tabular run's folder. By default, random actions.")
+        parser.add_argument(
+            "--policy",
+            type=str | None,
+            help="What a prediction method evaluates: a tabular run's folder. By default, random actions.",
+        )
     for field in fields(algorithm.config):
         parser.add_argument(f"--{field.name}", type=field.type, default=field.default, help=field.metadata["help"])
     return parser

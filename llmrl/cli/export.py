@@ -7,18 +7,22 @@ from llmrl.cli.training import quiet_loading
 lazy from llmrl.runs.export import export
 
 
-def main(argv: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="llmrl export",
         description="Write a model that needs nothing but transformers, with any adapter merged in.",
     )
-    parser.add_argument("source", type=Path, help="a run's folder, or a model or checkpoint in it")
-    parser.add_argument("destination", type=Path, help="a new folder")
+    parser.add_argument("source", type=Path, help="A run's folder, or a model or checkpoint in it.")
+    parser.add_argument("destination", type=Path, help="A new folder.")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 rounds away small updates"
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 rounds away small updates."
     )
-    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
-    options = parser.parse_args(argv)
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    options = make_parser().parse_args(argv)
     quiet_loading()
 
     done = export(options.source, options.destination, options.dtype, trust_remote_code=options.trust_remote_code)

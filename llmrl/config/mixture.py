@@ -16,6 +16,7 @@ _OPTIONS = (
     *("prompt_column", "prompt_template", "system_prompt", "as_chat", "skip_long_prompts"),
     *("reward_weights", "tool_timeout", "max_tool_output"),
 )
+PART_SETTINGS = ("weight", *PART_INPUTS, *_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,9 @@ def read_mixture(given: Mapping[Any, Mapping[str, Any]], config: TrainingConfig)
 
 
 def _read_part(settings: Mapping[str, Any], config: TrainingConfig) -> Part:
-    known = ("weight", *PART_INPUTS, *_OPTIONS)
     for name in settings:
-        if name not in known:
-            advice = suggestion(str(name), known) or f" It takes {', '.join(known)}."
+        if name not in PART_SETTINGS:
+            advice = suggestion(str(name), PART_SETTINGS) or f" It takes {', '.join(PART_SETTINGS)}."
             raise UsageError(f"{name} cannot be set for one dataset.{advice}")
     weight = settings.get("weight", 1)
     if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
