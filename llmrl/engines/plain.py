@@ -1,5 +1,6 @@
 """The engine for models that cannot be packed: transformers' own `generate`, with our sampler choosing the tokens."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +20,6 @@ class PlainEngine(InProcessEngine):
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
         self.model = view.model
         self.model.generation_config = GenerationConfig()
-        self.pads = not view.traits.length_sensitive and self._ignores_padding(view.dtype)
         self.context, self.traits = view.traits.context, view.traits
         super().__init__(view, device)
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
@@ -37,14 +37,20 @@ class PlainEngine(InProcessEngine):
             input_ids=ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens, **arguments
         )
 
-    def _ignores_padding(self, dtype: torch.dtype) -> bool:
-        """Some recurrent layers carry left padding into their state."""
+    @cached_property
+    def pads(self) -> bool:
+        """Some recurrent layers carry left padding into their state.
+
+        The trial waits for a rollout: a sharded policy is not whole before.
+        """
+        if self.traits.length_sensitive:
+            return False
         tokens = tuple(probe_tokens(self.model, 12).tolist())
         alone, padded = (
             self.generate(prompts, 1, output_logits=True, return_dict_in_generate=True).logits[0][0]
             for prompts in ([tokens[:2]], [tokens[:2], tokens])
         )
-        return agree(padded - padded.mean(), alone - alone.mean(), dtype)
+        return agree(padded - padded.mean(), alone - alone.mean(), self.traits.dtype)
 
 
 class PlainRollout(Rollout):
