@@ -18,10 +18,13 @@ _earlier_peaks: dict[torch.device, int] = {}
 
 
 def default_device() -> torch.device:
+    """A GPU also becomes the current one, where Triton launches its kernels whichever GPU holds their tensors."""
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return torch.device("cpu")
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        torch.cuda.set_device(device)
+        return device
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 

@@ -1,11 +1,14 @@
 """The GPU's way to decode: its kernels in Triton's interpreter, and its graphs replayed from a tape of operators."""
 
+import gc
 import random
 from collections import Counter
 from contextlib import closing
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.overrides import TorchFunctionMode
 
 from llmrl.engines.builtin import checks, fused, graphs
@@ -16,6 +19,7 @@ from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.drawing import draw
 from llmrl.engines.protocol import Request, Sampling
+from llmrl.models.hardware import default_device
 from tests.engines.test_engines import FEW_STOPS, PROMPTS, converse, generator_for, ids_of, sample, sampler_error
 from tests.models.test_fused_attention import CPU, KINDS
 from tests.recording import TapeRecorder, interpreted
@@ -84,6 +88,34 @@ def no_attention(monkeypatch):
     """Leaves the kernels out, and the check that would notice."""
     monkeypatch.setattr(FusedLayout, "attend", lambda self, layer, query, *_: query)
     monkeypatch.setattr(builtin, "graphs_agree", lambda *_: True)
+
+
+def test_graphs_follow_an_adapter_that_moves_and_has_no_copy(monkeypatch, no_attention):
+    monkeypatch.setattr("llmrl.models.fast.linear.working_memory", lambda device: 0)
+    model, record = get_peft_model(one_head(num_hidden_layers=1), LoraConfig()), TapeRecorder()
+    generator = replaying(monkeypatch, model, record, sizes=(2,))
+    weight = next(weight for weight in model.parameters() if weight.requires_grad)
+    weight.data = weight.data.clone()
+    generator.generate(["x"], max_completion_length=1)
+    assert record.recordings == 4
+
+
+def test_no_garbage_is_collected_while_cuda_records(monkeypatch):
+    cuda, collecting = MagicMock(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        graphs.recorder_for(torch.device("cuda"))(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [True, True, False] and gc.isenabled()
+
+
+def test_a_launched_process_runs_its_kernels_on_its_own_gpu(monkeypatch):
+    cuda = MagicMock()
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        assert default_device() == torch.device("cuda", 1)
+    cuda.set_device.assert_called_once_with(torch.device("cuda", 1))
 
 
 @pytest.mark.parametrize("family", PACKED)

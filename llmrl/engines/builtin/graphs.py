@@ -1,7 +1,9 @@
 """Records decode steps once and replays them, since a GPU runs their small kernels faster than Python starts them."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -45,16 +47,30 @@ class _CudaRecorder:
                 # Libraries compile and set themselves up on first use, which cannot be recorded.
                 step()
                 _refuse_host_syncs(step)
-                # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
-                graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
-                try:
-                    step()
-                finally:
-                    graph.capture_end()
+                pool = self._latest.pool() if self._latest else None
+                with _without_garbage_collection():
+                    # NCCL's watchdog and the user's tools may call CUDA from other threads meanwhile.
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        step()
+                    finally:
+                        graph.capture_end()
         finally:
             main.wait_stream(self._stream)
         self._latest = graph
         return graph.replay
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It could destroy the graphs of an earlier engine, which CUDA does not allow while it records."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _refuse_host_syncs(step: Step) -> None:

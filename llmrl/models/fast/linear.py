@@ -96,7 +96,8 @@ class _Share(nn.Module):
     def __init__(self, layer: Any, product: Product, index: int) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
-        self.product, self._index = product, index
+        # As a submodule, it keeps an adapter among the model's parameters, whose addresses recorded graphs watch.
+        self.layer, self.product, self._index = layer, product, index
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.product.output(self._index, inputs)
