@@ -12,7 +12,7 @@ from torch import Tensor
 from llmrl.errors import UsageError
 from llmrl.models.deferred import every, readable
 from llmrl.models.internals import attention_implementation
-from llmrl.models.probe import probe_tokens
+from llmrl.models.probe import context_length, probe_tokens
 
 WITNESS_FILE = "llmrl_witness.json"
 _TOKENS = 32
@@ -46,12 +46,11 @@ def own_logprobs(model: Any, ids: list[int]) -> Tensor:
 
 
 def probe_ids(model: Any) -> list[int]:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return probe_tokens(model, min(_TOKENS, context) if context > 0 else _TOKENS).tolist()
+    return probe_tokens(model, min(_TOKENS, context_length(model.config) or _TOKENS)).tolist()
 
 
 def _scores(model: Any, ids: list[int]) -> Tensor:
-    return own_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
+    return own_logprobs(model, ids)[range(len(ids) - 1), ids[1:]].nan_to_num(0.0, neginf=-1e4)
 
 
 def _precision(model: Any) -> str:
@@ -75,7 +74,7 @@ def write_witness(model: Any, folder: Path) -> None:
 def witness_of(model: Any) -> str:
     """For a model in slices, every rank must call this, and `check_witness`."""
     ids = probe_ids(model)
-    logprobs = _scores(model, ids).nan_to_num(0.0, neginf=-1e4).tolist()
+    logprobs = _scores(model, ids).tolist()
     witness = {"ids": ids, "logprobs": logprobs, "precision": _precision(model), "base": _base_fingerprint(model)}
     return json.dumps(witness)
 
@@ -99,7 +98,7 @@ def check_witness(model: Any, folder: Path) -> float | None:
             f"has now. Restore that base. {advice}"
         )
     fits = max(ids) < model.config.get_text_config().vocab_size
-    gap = float((_scores(model, ids).nan_to_num(0.0, neginf=-1e4) - expected).abs().median()) if fits else torch.inf
+    gap = float((_scores(model, ids) - expected).abs().median()) if fits else torch.inf
     if not gap <= tolerance:
         cause = "Its base or its weights" if adapter else "Its weights or its config"
         raise UsageError(
