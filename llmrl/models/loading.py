@@ -154,6 +154,7 @@ class ModelSource:
     def _examine(self, model: Any) -> None:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         require_known_weights(base)
+        _stop_rescaling(base)
         own_files = read_processor_files(self._place(self.name)) if self._base else {}
         record_origin(base, self._place(self._base or self.name), own_files | self._processor_files)
         base.llmrl_processor = self.processor()
@@ -211,6 +212,18 @@ class ModelSource:
         return next(
             (len(w) for name, w in weights.items() if name.endswith(("score.weight", "classifier.weight"))), None
         )
+
+
+def _stop_rescaling(model: Any) -> None:
+    """Against overflow in fp16, RWKV divides weights in place for inference. Each copy of it would do so again."""
+    if not getattr(model.config, "rescale_every", 0):
+        return
+    if getattr(model.base_model, "layers_are_rescaled", False):
+        raise UsageError(
+            "This model has already run, and rescaled its weights for inference. Load it again, and give it to llmrl "
+            "before calling it."
+        )
+    model.config.rescale_every = 0
 
 
 def _modules_named(model: Any, weight_names: set[str]) -> int:
