@@ -24,6 +24,8 @@ class PlainEngine(InProcessEngine):
         super().__init__(view, device)
         token_bytes = 2 * view.config.num_hidden_layers * view.config.hidden_size * view.dtype.itemsize
         self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
+        # In a decode step, transformers' RWKV mixes up the states of a batch's rows.
+        self.max_rows = 1 if view.config.model_type == "rwkv" else 256
 
     def start(self, sampling: Sampling) -> PlainRollout:
         return PlainRollout(self, sampling)
@@ -80,7 +82,7 @@ class PlainRollout(Rollout):
     def _next_batch(self) -> list[Request]:
         self._waiting.sort(key=lambda request: len(request.ids))
         longest = self._waiting[-1]
-        rows = min(max(self._engine.max_tokens // (len(longest.ids) + longest.max_tokens), 1), 256)
+        rows = min(max(self._engine.max_tokens // (len(longest.ids) + longest.max_tokens), 1), self._engine.max_rows)
         batch = [self._waiting.pop()]
         while self._waiting and len(batch) < rows:
             request = self._waiting[-1]
