@@ -30,6 +30,7 @@ from llmrl import GRPOConfig, GRPOTrainer
 from llmrl.engines.vllm import weights as vllm_export
 from llmrl.engines.vllm.server import Server
 from llmrl.errors import RunError, UsageError
+from llmrl.models.hardware import compute_dtype, default_device
 from llmrl.runs.state import Position
 
 SERVE = str(Path(__file__).with_name("serve.sh"))
@@ -117,8 +118,10 @@ def faults(url: str, folder: Path) -> None:
     with patch.object(vllm_export, "_write"), refused("Set vllm_weights_dir"):
         trainer_for(url, folder / "unshared", **SMALL).train()
 
+    # In bf16, rounding makes the smallest update show in the trainer's scores. In fp32 it takes one of the usual size.
+    rate = 1e-7 if compute_dtype("auto", default_device()) == torch.bfloat16 else 1e-5
     with patch.object(Server, "_reload"), refused("stale weights"):
-        trainer_for(url, folder / "stale", reward_funcs=varied, learning_rate=1e-7, max_steps=2, **SMALL).train()
+        trainer_for(url, folder / "stale", reward_funcs=varied, learning_rate=rate, max_steps=2, **SMALL).train()
 
 
 def full(url: str, folder: Path) -> None:

@@ -5,8 +5,8 @@
 #   scripts/vllm/serve.sh --python ARG...   run that environment's Python
 #   scripts/vllm/serve.sh MODEL [FLAG...]   serve; the flags go to vLLM
 #
-# PORT (8000), CORES (0, as in "0-3") and ENVIRONMENT (.venv-vllm) can be set, and so can VLLM_PYTHON (python3.14),
-# since vLLM has no build for Python 3.15.
+# PORT (8000), CORES (0, as in "0-3"), DTYPE (bfloat16) and ENVIRONMENT (.venv-vllm) can be set, and so can
+# VLLM_PYTHON (python3.14), since vLLM has no build for Python 3.15.
 set -euo pipefail
 
 [ $# -gt 0 ] || { echo "Usage: $0 --install | --python ARG... | MODEL [FLAG...]" >&2; exit 2; }
@@ -41,5 +41,5 @@ export VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=${CORES:-0}
 export VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1
 # On a CPU, vLLM 0.32 crashes when it prefills a seeded request in chunks.
 exec "$environment/bin/vllm" serve "$1" --host 127.0.0.1 --port "${PORT:-8000}" \
-    --dtype bfloat16 --max-model-len 1024 --enforce-eager --enable-lora --max-loras 3 \
+    --dtype "${DTYPE:-bfloat16}" --max-model-len 1024 --enforce-eager --enable-lora --max-loras 3 \
     --no-enable-chunked-prefill --logprobs-mode processed_logprobs "${@:2}"
