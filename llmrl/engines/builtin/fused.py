@@ -67,7 +67,8 @@ class FusedLayout:
         pool, (_, sources, slots, *tiles) = self._pool, self._columns
         shape, group, *_ = pool.kinds[layer]
         tiling, addresses, tokens = Tiling.of(shape, pool.dtype), pool.addresses[layer], query.shape[1]
-        query, key, value = by_token(query), by_token(key), by_token(value)
+        # The kernels take the type of the pool's addresses from these.
+        query, key, value = (by_token(states.to(pool.dtype)) for states in (query, key, value))
         sizes = {"PAGE": pool.page_size, "HEADS": shape.heads, **tiling.dims}
         states, rows = (key, value, key.stride(0), value.stride(0)), power_of_two(shape.heads)
         kernels.store[len(slots),](*states, addresses, sources, slots, ROWS=rows, **sizes, **OPTIONS)
