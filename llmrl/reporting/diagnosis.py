@@ -55,7 +55,9 @@ class Diagnosis:
 
     def raise_if_hopeless(self) -> None:
         if self._unscored_steps >= _MAX_UNSCORED_STEPS:
-            raise RunError(f"No completion has been scored for {_MAX_UNSCORED_STEPS} steps: {self._error}.")
+            raise RunError(
+                f"No completion has been scored for {_MAX_UNSCORED_STEPS} steps: {str(self._error).rstrip('.')}."
+            )
 
     def _symptoms(self) -> dict[str, bool]:
         def lasting(holds: Callable[[Mapping[str, Any]], bool]) -> bool:

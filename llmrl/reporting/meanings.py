@@ -49,7 +49,7 @@ _MEANINGS = {
     "episodes/ended_by_max_turns": "Share of episodes that ran out of turns.",
     "episodes/ended_by_error": "Share of episodes whose environment or agent failed.",
     "tools/call_frequency": "Tool calls in an episode.",
-    "tools/failure_frequency": "Share of tool calls that failed. An agent's own calls count as successes.",
+    "tools/failure_frequency": "Share of tool calls that failed.",
     "rows_skipped": "Rows that were passed over: held out, too long, or resting after a tie.",
     "staleness": "Steps between the start of these episodes and the update on them.",
     "step_time": "Seconds for the step.",

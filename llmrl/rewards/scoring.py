@@ -231,7 +231,7 @@ class _Grading:
 
 def _complaint(reward: Reward, where: str, error: Exception) -> str:
     advice = " Raise reward_timeout if it needs longer." if isinstance(error, TimeoutError) else ""
-    return f"The reward {reward.name} failed{where}: {type(error).__name__}: {error}.{advice}"
+    return f"The reward {reward.name} failed{where}: {type(error).__name__}: {str(error).rstrip('.')}.{advice}"
 
 
 class Scorer:

@@ -1,4 +1,4 @@
-"""The memory arithmetic of docs/scaling.md, and a count of the tensors that small runs really hold.
+"""The memory arithmetic of docs/memory.md, and a count of the tensors that small runs really hold.
 
 Run it with python, or under `accelerate launch` with fsdp2.yaml.
 """
