@@ -94,8 +94,6 @@ class Ranks:
         replicas = _replicas(dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
         # With this, transformers leaves part of a model unloaded on most ranks, for accelerate to fill.
         os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
             atexit.register(_leave)
