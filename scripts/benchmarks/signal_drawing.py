@@ -46,10 +46,12 @@ def time_to_reward(target, prompts_per_step, seed, by_signal):
         config = GRPOConfig(output_dir=folder, seed=seed, draw_by_signal=by_signal, **options)
         trainer = GRPOTrainer(MODEL, finds_order, config, *make_rows(), callbacks=[StopAtTarget()])
         trainer.train()
-    times = [step["step_time"] for step in trainer.state.log_history if "step_time" in step]
-    reached = "" if len(times) < MAX_STEPS else ", without reaching it"
-    print(f"seed {seed}, draw_by_signal={by_signal}: {sum(times):.0f} s, {len(times)} steps{reached}", flush=True)
-    return sum(times)
+    steps = [step for step in trainer.state.log_history if "step_time" in step]
+    seconds, sampling = (sum(step[name] for step in steps) for name in ("step_time", "time/rollout"))
+    reached = "" if len(steps) < MAX_STEPS else ", without reaching it"
+    times = f"{seconds:.0f} s, {sampling:.0f} of them sampling"
+    print(f"seed {seed}, draw_by_signal={by_signal}: {times}; {len(steps)} steps{reached}", flush=True)
+    return seconds
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python scripts/benchmarks/staleness.py slow-judge     ten quickstart steps with a slow async reward
 python scripts/benchmarks/staleness.py vllm-overlap   `lora`, with a real vLLM server on another core; needs GSM8K
-python scripts/benchmarks/staleness.py learning       the whole quickstart at staleness 0 and 2, for three seeds
+python scripts/benchmarks/staleness.py learning       the quickstart at staleness 0 and 2, for three seeds
 """
 
 import argparse
@@ -112,7 +112,7 @@ def vllm_overlap(options):
         server = per_token(in_turn, "time/rollout")
         trainer = per_token(in_turn, "step_time") - server
         print(f"Milliseconds a token, in turn: the server {server:.2f}, the trainer {trainer:.2f}.", flush=True)
-        steps = in_own_process(lora_through, url, trainer_core, options.steps, max_staleness=1, **length)
+        steps = in_own_process(lora_through, url, trainer_core, options.steps or 8, max_staleness=1, **length)
     print("Seconds for each step at staleness 1:", *(f"{step['step_time']:.1f}" for step in steps))
     # The first step also samples for the second, and the last samples for none.
     for name, part in (("All steps", steps), ("Without the first and last", steps[1:-1])):
@@ -122,10 +122,10 @@ def vllm_overlap(options):
 
 def learning(options):
     """Sampling ahead meets a reward that is slower on longer replies. At staleness 0, a delay changes nothing."""
-    results = {0: [], 2: []}
+    results, length = {0: [], 2: []}, {"max_steps": options.steps} if options.steps else {}
     for seed in SEEDS:
         for staleness, delays in ((2, longer_is_slower), (0, no_delay)):
-            steps, evaluation = in_own_process(quickstart, delays, seed=seed, max_staleness=staleness)
+            steps, evaluation = in_own_process(quickstart, delays, seed=seed, max_staleness=staleness, **length)
             lengths = fmean(step["completions/mean_length"] for step in steps)
             results[staleness].append((evaluation["eval_reward"], evaluation["eval_completions/mean_length"], lengths))
             print(f"Seed {seed}, staleness {staleness}: {described(*results[staleness][-1])}", flush=True)
@@ -141,7 +141,7 @@ if __name__ == "__main__":
     benchmarks = {"slow-judge": slow_judge, "vllm-overlap": vllm_overlap, "learning": learning}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("--steps", type=int, default=8, help="of vllm-overlap, at staleness 1")
+    parser.add_argument("--steps", type=int, help="of learning (the recipe's), or of vllm-overlap at staleness 1 (8)")
     parser.add_argument("--steps-in-turn", type=int, default=2, help="... and at staleness 0, after one to warm up")
     parser.add_argument("--max-tokens", type=int, default=HEADLINE["lora"].max_tokens, help="in each of its replies")
     given = parser.parse_args()
