@@ -1,10 +1,12 @@
 """Agents on OpenAI's own client, against llmrl's server on loopback."""
 
 import asyncio
+import gc
 import json
 import re
 import sys
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import torch
 
 from llmrl import RunError, UsageError
 from llmrl.cli import main
+from llmrl.envs.agents.server import Mailbox, Server
 from llmrl.envs.agents.wire import Refusal, read_ask
 from llmrl.trainers.check import preflight
 from tests.engines.test_engines import counting
@@ -281,3 +284,14 @@ def test_the_recipe_runs_from_the_command_line(tmp_path):
     )
     assert read_log(run)[0]["episodes/mean_turns"] == 2
     assert not main(["eval", run])
+
+
+def test_a_server_that_has_answered_is_freed_once_it_closes():
+    server, mailbox = Server(), Mailbox()
+    server.mailboxes[mailbox.key] = mailbox
+    key = {"Authorization": f"Bearer {mailbox.key}"}
+    assert httpx2.get(f"{server.base_url}/models", headers=key, trust_env=False).status_code == 200
+    server.close()
+    server = weakref.ref(server)
+    gc.collect()
+    assert server() is None

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -72,8 +72,9 @@ class Server:
         self._thread.join()
 
     async def _serve(self, port: Future[int]) -> None:
-        application = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[self._guard])
-        application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
+        application = web.Application(client_max_size=_MAX_BODY_BYTES)
+        # No middleware, since aiohttp caches those, and would keep the servers of the last 1,024 steps alive.
+        application.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         try:
@@ -90,11 +91,11 @@ class Server:
             return mailbox
         raise Refusal("Use the api_key that this episode's agent was given.", "invalid_api_key", 401)
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Any) -> web.StreamResponse:
+    async def _handle(self, request: web.Request) -> web.Response:
+        routes = {("POST", "/v1/chat/completions"): self._complete, ("GET", "/v1/models"): self._models}
         try:
             self._mailbox(request)
-            if request.match_info.http_exception:
+            if (handler := routes.get((request.method, request.path))) is None:
                 raise Refusal(f"llmrl serves POST /v1/chat/completions, not {request.path}.", "not_found", 404)
             return await handler(request)
         except Refusal as refusal:
