@@ -213,12 +213,12 @@ class ChatFormat:
         if marks is THINK and not task.tools and not (is_later and self._template.may_open_reasoning):
             return {"role": "assistant", "content": self.decode(said, after)}
 
-        inside = marks.left_open(self._text(so_far[-_PROMPT_END:]))
+        inside = marks.left_open(self.verbatim(so_far[-_PROMPT_END:]))
         passages = list(marks.passages(self._marked_text(said, after), inside=inside))
         calls: list[Message] = []
         if task.tools:
             outside = "".join(passage.text for passage in passages if not passage.is_reasoning)
-            calls, rest = self.tool_parser.parse(outside, self._text(ids[len(said) :]), task.tools)
+            calls, rest = self.tool_parser.parse(outside, self.verbatim(ids[len(said) :]), task.tools)
             if calls:
                 thoughts = [passage for passage in passages if passage.is_reasoning]
                 passages = [*thoughts, Passage(rest)]
@@ -231,12 +231,12 @@ class ChatFormat:
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text without control tokens."""
         ids, after = ([token for token in each if token not in self._silent_ids] for each in (ids, after[-4:]))
-        return self._text(ids, after)
+        return self.verbatim(ids, after)
 
-    def _text(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """Given the text's previous tokens, a leading space that belongs to it is kept."""
+    def verbatim(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """With its control tokens. Given the tokens before it, a leading space that belongs to it is kept."""
         if after:
-            context, whole = self._text(after[-4:]), self._text([*after[-4:], *ids])
+            context, whole = self.verbatim(after[-4:]), self.verbatim([*after[-4:], *ids])
             if whole.startswith(context):
                 return whole[len(context) :]
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False) if ids else ""
@@ -247,8 +247,8 @@ class ChatFormat:
 
     def _marked_text(self, ids: Sequence[int], after: Sequence[int]) -> str:
         """With its control tokens. One that the model has spelled out of ordinary tokens marks nothing."""
-        text = self._text(ids, after)
+        text = self.verbatim(ids, after)
         if len(self._silent_tokens.findall(text)) <= sum(token in self._silent_ids for token in ids):
             return text
-        runs = ((is_silent, self._text(list(run))) for is_silent, run in groupby(ids, self._silent_ids.__contains__))
+        runs = ((is_silent, self.verbatim(list(run))) for is_silent, run in groupby(ids, self._silent_ids.__contains__))
         return "".join(run if is_silent else _defused(self._silent_tokens, run) for is_silent, run in runs)

@@ -1,7 +1,6 @@
 """Summaries of a step's groups."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
 from statistics import fmean, stdev
 from typing import Any, get_args
 
@@ -16,10 +15,6 @@ from llmrl.types import Episode, Finish, Group, Target, Tokens
 _BRANCH_PROMPT_CHARACTERS = 4000
 
 type Decode = Callable[[Tokens], str]
-
-
-def decoder(tokenizer: Any) -> Decode:
-    return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
 
 def agent_datasets(worlds: Mapping[Any, World]) -> list[str | None]:

@@ -20,7 +20,7 @@ from llmrl.learner.passes import Passes
 from llmrl.models.hardware import compute_dtype
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, Networks
-from llmrl.reporting.metrics import Decode, decoder
+from llmrl.reporting.metrics import Decode
 from llmrl.rollout.collector import Collector
 from llmrl.rollout.generator import RolloutGenerator
 from llmrl.trainers.inputs import Inputs
@@ -52,7 +52,7 @@ def evaluate_model(
     if inputs.teacher and settings.is_sampled:
         generator.sampler.engine.free_memory()
         evaluation = _with_teacher_kl(evaluation, generator.model, inputs.teacher, config, ranks, max_length)
-    return evaluation, decoder(inputs.chat.tokenizer)
+    return evaluation, inputs.chat.verbatim
 
 
 def _with_teacher_kl(

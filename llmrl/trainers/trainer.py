@@ -24,7 +24,7 @@ from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
 from llmrl.redaction import redacted
 from llmrl.reporting.diagnosis import Diagnosis
-from llmrl.reporting.metrics import agent_datasets, decoder
+from llmrl.reporting.metrics import agent_datasets
 from llmrl.reporting.trackers import require_installed
 from llmrl.rewards.models import RewardModel
 from llmrl.rollout.collector import Collector
@@ -243,7 +243,7 @@ class Trainer:
         if self.args.push_to_hub:
             self._open_repository()
         diagnosis = Diagnosis(self.args.compares_groups, self._inputs.setup.may_learn_from_ties)
-        decode = decoder(self.processing_class)
+        decode = self._inputs.chat.verbatim
         run = Run(self._identity, session.store, self.ranks, self.state.max_steps, diagnosis, self._card, decode)
         try:
             with run.opened(resume_from_checkpoint, allowed, self._settings):
