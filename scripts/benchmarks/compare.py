@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
-from workloads import HEADLINE, WIDE, WORKLOADS
+from workloads import HEADLINE, WIDE, WORKLOADS, peer_dtype
 
 HERE = Path(__file__).resolve().parent
 SERVE = HERE.parent / "vllm/serve.sh"
@@ -17,7 +17,6 @@ SERVE = HERE.parent / "vllm/serve.sh"
 TRL_MICRO_BATCH = {"grpo": 2, "ppo": 8}
 # llmrl tunes glibc's allocator by itself. These give the peer the same.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-SEEDS = range(3)
 
 
 def run(script, *arguments, python=(sys.executable,), timeout=None, **environment):
@@ -51,7 +50,7 @@ def peer_result(name, steps, generator, micro_batch, trl_defaults):
         return run("run_trl.py", name, steps, size, **trl_release(workload), **TUNED_ALLOCATOR)
     python = (sys.executable,) if generator == "transformers" else (SERVE, "--python")
     cores = f"0-{os.cpu_count() - 1}"
-    return run("run_generator.py", name, steps, generator, python=python, CORES=cores, **TUNED_ALLOCATOR)
+    return run("run_generator.py", name, steps, generator, peer_dtype(), python=python, CORES=cores, **TUNED_ALLOCATOR)
 
 
 def step_row(name, options):
@@ -68,8 +67,8 @@ def step_row(name, options):
     return [*cells, f"{peer['ms_per_token']:.2f} ms{memory}", f"{speed_up:.1f}x"]
 
 
-def time_to_reward_row():
-    pairs = [[run("run_to_reward.py", side, seed, **TUNED_ALLOCATOR) for side in ("llmrl", "trl")] for seed in SEEDS]
+def time_to_reward_row(seeds):
+    pairs = [[run("run_to_reward.py", side, seed, **TUNED_ALLOCATOR) for side in ("llmrl", "trl")] for seed in seeds]
     ours, peer = ({name: fmean(each[name] for each in side) for name in side[0]} for side in zip(*pairs))
     own_cell, peer_cell = (f"{side['seconds']:.0f} s, {side['held_out']:.0%} right" for side in (ours, peer))
     return [own_cell, "", peer_cell, f"{peer['seconds'] / ours['seconds']:.1f}x"]
@@ -82,6 +81,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("workloads", nargs="*", default=headline, help=f"wide, or any of {', '.join(known)}")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for time-to-reward")
     parser.add_argument("--no-peer", action="store_true", help="time only llmrl")
     parser.add_argument("--generator", choices=["vllm", "vllm-eager", "transformers"], default="vllm")
     parser.add_argument("--micro-batch", type=int, help="TRL's, in place of the fastest found")
@@ -92,7 +92,10 @@ def main():
         parser.error(f"there is no workload {min(unknown)}")
     os.environ.update(GSM8K=str(options.gsm8k.resolve(strict=True)), HF_HUB_DISABLE_TELEMETRY="1")
 
-    table = {name: time_to_reward_row() if name == "time-to-reward" else step_row(name, options) for name in names}
+    table = {
+        name: time_to_reward_row(options.seeds) if name == "time-to-reward" else step_row(name, options)
+        for name in names
+    }
     print("\n| Workload | llmrl | Products alone | Peer | Speed-up |\n|---|---|---|---|---|")
     print(*(f"| `{name}` | {' | '.join(cells)} |" for name, cells in table.items()), sep="\n")
 

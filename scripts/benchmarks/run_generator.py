@@ -1,4 +1,4 @@
-"""A peer's side of a `generate` workload: run_generator.py WORKLOAD STEPS (vllm | vllm-eager | transformers)"""
+"""A peer's side of a `generate` workload: run_generator.py WORKLOAD STEPS (vllm | vllm-eager | transformers) DTYPE"""
 
 import sys
 from functools import partial
@@ -7,10 +7,10 @@ from meter import Meter, report
 from workloads import WORKLOADS, rows
 
 
-def vllm(workload, eager):
+def vllm(workload, dtype, eager):
     from vllm import LLM, SamplingParams
 
-    engine = LLM(workload.model, dtype="bfloat16", max_model_len=1024, enforce_eager=eager)
+    engine = LLM(workload.model, dtype=dtype, max_model_len=1024, enforce_eager=eager)
     # A trainer needs the sampled tokens' log-probabilities, and can decode their text itself.
     sampling = SamplingParams(n=workload.generations, max_tokens=workload.max_tokens, logprobs=0, detokenize=False)
 
@@ -23,11 +23,11 @@ def vllm(workload, eager):
     return step
 
 
-def transformers(workload):
+def transformers(workload, dtype):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype="bfloat16")
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype)
 
     def step(prompts):
         inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -49,7 +49,7 @@ PEERS = {"vllm": partial(vllm, eager=False), "vllm-eager": partial(vllm, eager=T
 if __name__ == "__main__":
     meter = Meter()
     workload, steps = WORKLOADS[sys.argv[1]], int(sys.argv[2])
-    step, prompts = PEERS[sys.argv[3]](workload), [row["prompt"] for row in rows(workload, steps)]
+    step, prompts = PEERS[sys.argv[3]](workload, sys.argv[4]), [row["prompt"] for row in rows(workload, steps)]
     meter.mark()
     for start in range(0, len(prompts), workload.prompts):
         meter.tokens += step(prompts[start : start + workload.prompts])

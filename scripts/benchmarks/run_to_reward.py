@@ -14,7 +14,7 @@ from statistics import fmean
 from meter import report
 from run_trl import shared_settings
 from transformers import AutoTokenizer, TrainerCallback
-from workloads import MODEL, Workload
+from workloads import MODEL, Workload, peer_dtype
 
 import llmrl
 
@@ -74,7 +74,7 @@ def make_trainer(side, seed, rows, race, folder):
     from datasets import Dataset
 
     # Here bf16 weights make a step no faster, and most updates at this rate would round away in them.
-    precision = {"bf16": True, "model_init_kwargs": {"dtype": "float32"}}
+    precision = {"bf16": peer_dtype() == "bfloat16", "model_init_kwargs": {"dtype": "float32"}}
     config = trl.GRPOConfig(**shared_settings(WORK, TRL_MICRO_BATCH, folder) | settings | precision)
     return trl.GRPOTrainer(MODEL, race.reward, config, Dataset.from_list(rows), callbacks=[race])
 

@@ -6,7 +6,6 @@ With a micro-batch size it runs at its fastest: no gradient checkpointing, and b
 import sys
 import tempfile
 
-import torch
 from meter import Meter, report
 from workloads import (
     LEARNING_RATE,
@@ -16,14 +15,13 @@ from workloads import (
     WORKLOADS,
     look_up,
     model_name,
+    peer_dtype,
     reward_model,
     rows,
     tool_tokenizer,
     unsplit_processor,
     varied_reward,
 )
-
-from llmrl.models.hardware import compute_dtype
 
 
 def shared_settings(workload, micro_batch, folder):
@@ -132,9 +130,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         build = ppo if workload.algorithm == "ppo" else grpo
         settings = shared_settings(workload, micro_batch, scratch)
-        # A processor without bf16 instructions would emulate them, which is far slower than fp32.
-        is_native = compute_dtype("auto", torch.device("cpu")) == torch.bfloat16
-        dtype = "bfloat16" if micro_batch and is_native and not workload.fp32 else "float32"
+        dtype = peer_dtype() if micro_batch and not workload.fp32 else "float32"
         trainer = build(workload, steps, settings, dtype, meter)
         trainer.add_callback(meter.callback())
         trainer.train()

@@ -102,6 +102,13 @@ WIDE = {
 WORKLOADS = HEADLINE | WIDE
 
 
+def peer_dtype():
+    """The arithmetic that llmrl chooses here. Emulating bf16 would slow a peer down many times over."""
+    from llmrl.models.hardware import cpu_has_bf16
+
+    return "bfloat16" if cpu_has_bf16() else "float32"
+
+
 def model_name(workload, folder):
     """What to load, which for a shape is first made in `folder`."""
     if workload.model not in SHAPES:
