@@ -29,7 +29,8 @@ from llmrl.learner.gradients import Gradients
 from llmrl.learner.optimizer import Optimizer, OptimizerSettings
 from llmrl.learner.passes import Passes
 from llmrl.learner.value_scale import standardise_value_head
-from llmrl.models.hardware import compute_dtype, reuse_freed_memory
+from llmrl.models.cpu import tune_cpu
+from llmrl.models.hardware import compute_dtype
 from llmrl.models.internals import edit_counts
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network, Networks, Outputs
@@ -125,7 +126,7 @@ class Session:
             else ShardedWeights(self.ranks, mesh, self.model, self.networks, gathered)
         )
         # Not before, or the heap would keep the holes that loading leaves.
-        reuse_freed_memory(device)
+        tune_cpu(device)
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._passes = Passes(self.networks, self.weights, self.ranks, args.max_tokens_per_batch)
         self._gradients = Gradients(self.networks, self.weights, self._passes)

@@ -1,6 +1,5 @@
 """What the device can do, and how much of it to use."""
 
-import ctypes
 import os
 import platform
 import resource
@@ -13,7 +12,6 @@ from torch import Tensor
 from llmrl.config.training import Precision
 from llmrl.models.internals import cpu_has_bf16
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _earlier_peaks: dict[torch.device, int] = {}
 
 
@@ -84,26 +82,6 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return wait
-
-
-def reuse_freed_memory(device: torch.device) -> None:
-    """Process-wide settings that keep a CPU run's memory flat and its pages mapped."""
-    if device.type != "cpu":
-        return
-    # oneDNN keeps a kernel of about a megabyte for each of 1,024 shapes, and most of ours never recur.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "160")
-    # glibc would hand each large tensor back to the kernel, only to fault its pages in again.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def return_freed_memory() -> None:
-    """For large tensors that are made one after another, each of which may land in another hole of the heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -7,7 +7,8 @@ from llmrl.chat import ChatFormat
 from llmrl.config.training import Precision
 from llmrl.data.tasks import TaskReader
 from llmrl.engines.local import local_engine
-from llmrl.models.hardware import compute_dtype, default_device, reuse_freed_memory
+from llmrl.models.cpu import tune_cpu
+from llmrl.models.hardware import compute_dtype, default_device
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.network import Network
 from llmrl.rollout.sampler import RolloutSettings, Sampler
@@ -37,7 +38,7 @@ class RolloutGenerator:
         self._chat = ChatFormat(tokenizer, chat_template_kwargs, processor)
         device = default_device()
         dtype = compute_dtype(precision, device)
-        reuse_freed_memory(device)
+        tune_cpu(device)
         self.model = source.load(dtype, device)
         self._network = Network.of(without_wrapper(self.model), dtype, max_length)
         engine = local_engine(self._network, max_cache_tokens, device)

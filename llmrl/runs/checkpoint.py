@@ -19,8 +19,8 @@ from llmrl.distributed.weights import Weights
 from llmrl.errors import UsageError
 from llmrl.learner.optimizer import Optimizer
 from llmrl.models.adapters import may_be_saved
+from llmrl.models.cpu import return_freed_memory
 from llmrl.models.deferred import Deferred, is_deferred, lent, readable
-from llmrl.models.hardware import return_freed_memory
 from llmrl.models.network import Networks
 from llmrl.models.saving import load_weights, save_pretrained
 from llmrl.models.witness import WITNESS_FILE, check_witness, witness_of

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.models.hardware import return_freed_memory
+from llmrl.models.cpu import return_freed_memory
 from llmrl.models.internals import with_original_names
 from llmrl.models.origin import origin_of
 from llmrl.runs.files import checksum, flush_to_disk, writing

@@ -30,9 +30,9 @@ def timed(label):
     say(f"{label}: {time.perf_counter() - started:.2f} s")
 
 
-def command(label, *arguments, launcher=("llmrl",), code=0):
+def command(label, *arguments, code=0):
     with timed(label):
-        finished = subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True)
+        finished = subprocess.run(["llmrl", *map(str, arguments)], capture_output=True, text=True)
     if finished.returncode != code:
         sys.exit(finished.stderr)
 
@@ -48,15 +48,6 @@ def parsing(folder):
     command("llmrl --help", "--help")
     command("llmrl grpo --help", "grpo", "--help")
     command("a mistyped option", "grpo", "--learning_rat", 1, code=2)
-
-
-def launchers(folder):
-    single = ["accelerate", "launch", "--config_file", "recipes/accelerate/single.yaml", "-m", "llmrl"]
-    for name, launcher in {"llmrl": ["llmrl"], "accelerate": single}.items():
-        flags = [*QUICKSTART, "--eval_size", "null", "--max_steps", 3, "--output_dir", folder / name]
-        command(f"3 quickstart steps through {name}, saving included", "grpo", *flags, launcher=launcher)
-        lines = (folder / name / "metrics.jsonl").read_text().splitlines()
-        say(f"  the last took {json.loads(lines[-1])['step_time']:.2f} s")
 
 
 def evaluation(folder):
@@ -120,9 +111,7 @@ def memory(folder):
     small_trainer(folder, "distilbert/distilgpt2", callbacks=[Watch()], max_steps=200, learning_rate=1e-6).train()
 
 
-PARTS = {
-    part.__name__: part for part in (parsing, launchers, evaluation, judging, checkpoints, export, report, rows, memory)
-}
+PARTS = {part.__name__: part for part in (parsing, evaluation, judging, checkpoints, export, report, rows, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
