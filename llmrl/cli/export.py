@@ -15,7 +15,10 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("source", type=Path, help="A run's folder, or a model or checkpoint in it.")
     parser.add_argument("destination", type=Path, help="A new folder.")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 rounds away small updates."
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="Choose bfloat16 if you will serve in it.",
     )
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")
     return parser

@@ -67,16 +67,18 @@ def _base_fingerprint(model: Any) -> str | None:
     return fingerprint(under) if is_as_stored and all(weight.dtype != torch.float16 for weight in under) else None
 
 
-def write_witness(model: Any, folder: Path) -> None:
-    (folder / WITNESS_FILE).write_text(witness_of(model))
-
-
-def witness_of(model: Any) -> str:
+def witness_of(model: Any, *, sampled_in_fp32: bool) -> str:
     """For a model in slices, every rank must call this, and `check_witness`."""
     ids = probe_ids(model)
     logprobs = _scores(model, ids).tolist()
     witness = {"ids": ids, "logprobs": logprobs, "precision": _precision(model), "base": _base_fingerprint(model)}
-    return json.dumps(witness)
+    return json.dumps(witness | {"sampled_in_fp32": sampled_in_fp32})
+
+
+def was_sampled_in_fp32(folder: Path) -> bool:
+    """Whether a run was rewarded for these very weights, and not for their nearest bf16 ones."""
+    file = folder / WITNESS_FILE
+    return file.is_file() and json.loads(file.read_bytes()).get("sampled_in_fp32", False)
 
 
 def check_witness(model: Any, folder: Path) -> float | None:

@@ -47,6 +47,7 @@ class Store:
         """`origins` are the folders that the model was loaded from."""
         self._model, self._tokenizer, self._weights, self._optimizer = model, tokenizer, weights, optimizer
         self.origins, self._ranks = origins, ranks
+        self._witness = partial(witness_of, model, sampled_in_fp32=networks.policy.dtype == torch.float32)
         buffers = torch.nn.ModuleDict(networks.trained).named_buffers()
         self._critic: dict[str, Any] = {
             **{name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")},
@@ -81,7 +82,7 @@ class Store:
         with ExitStack() as staging:
             folder = ranks.on_main(lambda: staging.enter_context(place(checksums)).absolute())
             parts = Parts(ranks, folder, checksums)
-            texts = {WITNESS_FILE: self._with_model(partial(witness_of, model))} | ({CARD: card} if card else {})
+            texts = {WITNESS_FILE: self._with_model(self._witness)} | ({CARD: card} if card else {})
             has_adapter = hasattr(model, "peft_config")
             in_parts = not has_adapter and (ranks.size > 1 or ranks.shards)
             adapter = self._sliced_on_main(may_be_saved(model) if has_adapter else {})
