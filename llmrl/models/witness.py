@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,9 @@ def witness_of(model: Any, *, sampled_in_fp32: bool) -> str:
 
 def was_sampled_in_fp32(folder: Path) -> bool:
     """Whether a run was rewarded for these very weights, and not for their nearest bf16 ones."""
-    file = folder / WITNESS_FILE
-    return file.is_file() and json.loads(file.read_bytes()).get("sampled_in_fp32", False)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # Loading the model reports a damaged file.
+        return bool(json.loads((folder / WITNESS_FILE).read_bytes())["sampled_in_fp32"])
+    return False
 
 
 def check_witness(model: Any, folder: Path) -> float | None:
