@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from llmrl.errors import UsageError
 from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
@@ -86,6 +87,9 @@ def adopt(model: Any, dtype: torch.dtype, max_length: int | None) -> Traits:
 
     `max_length` is the longest sequence to come, if known.
     """
+    # Our passes need no mask, but GPT-2 would warn of one wherever they begin or end with its padding token.
+    for part in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
+        vars(part)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
     # A vision or audio tower keeps its own attention.
     config, text = model.config.get_text_config(), language_model(model)
     # SDPA silently drops the soft-capping of attention scores.

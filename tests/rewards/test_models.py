@@ -30,6 +30,16 @@ def test_scores_are_the_models_own_alone_or_in_a_batch(family, pad, budget):
     assert model.config.pad_token_id == pad
 
 
+def test_a_last_token_that_also_pads_draws_no_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("transformers.modeling_utils.logger.warning_once", warnings.append)
+    model = make_classifier("gpt2", pad_token_id=1)
+    RewardModel(model, make_tokenizer())(PROMPTS, REPLIES)
+    assert not warnings
+    own_logits(model, make_tokenizer(), "Hi<eos>")
+    assert warnings
+
+
 def test_a_decoder_reads_a_prompt_once_for_all_its_replies():
     model = make_classifier()
     counts = forwarded_tokens(model)
