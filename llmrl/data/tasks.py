@@ -62,8 +62,8 @@ class TaskReader:
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""
-        rows_or_texts = prompts if isinstance(prompts, list | tuple | str | Mapping) else without_fetching(prompts)
-        if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed := list(rows_or_texts))):
+        listed = list(prompts if isinstance(prompts, list | tuple) else without_fetching(prompts))
+        if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed)):
             raise UsageError("prompts is a list of texts, chats or rows. Put a single one in brackets.")
         rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
         return self.read(list(enumerate(rows, 1)))

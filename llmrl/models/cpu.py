@@ -9,6 +9,8 @@ from contextlib import suppress
 import psutil
 import torch
 
+from llmrl.models.hardware import ranks_on_host
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -18,7 +20,7 @@ def tune_cpu(device: torch.device) -> None:
     _reuse_freed_memory()
     if _launcher_chose_one_thread():
         cores = min(filter(None, (psutil.cpu_count(logical=False), os.process_cpu_count())), default=1)
-        torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
+        torch.set_num_threads(max(cores // ranks_on_host(), 1))
 
 
 def _launcher_chose_one_thread() -> bool:

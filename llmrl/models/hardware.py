@@ -41,10 +41,14 @@ def has_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def available_memory(device: torch.device) -> int:
     """Free bytes on CUDA. Elsewhere it is this rank's share of all memory, so that runs repeat exactly."""
     if device.type != "cuda":
-        return psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return psutil.virtual_memory().total // ranks_on_host()
     free, _ = torch.cuda.mem_get_info(device)
     # What torch keeps for reuse counts too, unless it belongs to a recorded graph.
     index = torch.cuda.current_device() if device.index is None else device.index
