@@ -1,7 +1,6 @@
 """llmrl eval"""
 
 import json
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.errors import UsageError
 from llmrl.runs import settings_file
 lazy from llmrl.distributed.ranks import Ranks
-lazy from llmrl.models.witness import was_sampled_in_fp32
 lazy from llmrl.reporting.display import Display
 lazy from llmrl.reporting.metrics import group_record
 lazy from llmrl.runs.export import newest_weights
@@ -51,10 +49,6 @@ def main(argv: list[str]) -> None:
         given["model"] = str(weights)
     if run is not None and output is None:
         output = next(path for number in count(1) if not (path := run / f"eval-{number}.json").exists())
-    # bf16 would round away most of what such a model has learned.
-    models = (Path(name).expanduser() for name in (given["model"], baseline) if name)
-    if config.precision == "auto" and any(map(was_sampled_in_fp32, models)):
-        config = replace(config, precision="fp32")
 
     if baseline:
         evaluation, _ = evaluate_model(config=config, **(given | {"model": baseline}))

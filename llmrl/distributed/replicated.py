@@ -1,5 +1,6 @@
 """Where the trained fp32 weights live when each rank holds all of them."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Backward
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Networks
+from llmrl.models.rounding import spread
 
 
 def _accumulate(master: nn.Parameter, working: Tensor) -> None:
@@ -24,7 +26,7 @@ class ReplicatedWeights:
     """Networks compute with bf16 copies, whose gradients add up in fp32 masters. The policy's are the user's own."""
 
     def __init__(self, ranks: Ranks, model: Any, networks: Networks) -> None:
-        self.version = 0
+        self.version, self.rounded = 0, networks.trained_in_bf16()
         own = {f"policy.model.{name}": weight for name, weight in without_wrapper(model).named_parameters()}
         self.masters: dict[str, nn.Parameter] = {}
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
@@ -42,6 +44,10 @@ class ReplicatedWeights:
         """Each trained weight and its master. The networks take turns, each from its last weight to its first."""
         named = [*reversed([*network.named_parameters(role)]) for role, network in networks.trained.items()]
         return [(working, self.masters[name]) for name, working in named if name in self.masters]
+
+    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
+        for name in names:
+            spread(name, self.masters[name], keeps_rounded=keeps_rounded)
 
     @torch.no_grad()
     def refresh(self) -> None:

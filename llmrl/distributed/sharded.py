@@ -1,7 +1,8 @@
 """Where the weights live under FSDP2: each rank holds a slice of the policy and of every other network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from llmrl.distributed.ranks import Ranks
-from llmrl.distributed.slices import Slices, cut, slices_of
+from llmrl.distributed.slices import Slices, cut, own_rows, slices_of
 from llmrl.distributed.weights import Backward
 from llmrl.errors import UsageError
 from llmrl.models.deferred import Deferred, is_deferred, replace_weights
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network, Networks
 from llmrl.models.quantized import stays_quantized
+from llmrl.models.rounding import spread
 
 
 def make_mesh(ranks: Ranks) -> DeviceMesh:
@@ -55,7 +57,7 @@ class ShardedWeights:
     ) -> None:
         self._ranks, self.version, self._mesh, self._engine_view = ranks, 0, mesh["shard"], engine_view
         self._other_copies = mesh.get_group("replicate")
-        self._model = without_wrapper(model)
+        self._model, self.rounded = without_wrapper(model), networks.trained_in_bf16()
         self._came_whole = self._model_is_whole = not is_deferred(model)
         self._networks: list[Any] = [network for network in vars(networks).values() if network is not None]
         own = dict(self._model.named_parameters())
@@ -116,6 +118,12 @@ class ShardedWeights:
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         network.load_state_dict(state, strict=False, assign=True)
+
+    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
+        rows = partial(own_rows, mesh=self._mesh)
+        for name in names:
+            master: Any = self.masters[name]
+            spread(name, master.to_local(), keeps_rounded=keeps_rounded, shape=master.shape, own_rows=rows)
 
     def refresh(self) -> None:
         self.version += 1

@@ -1,6 +1,6 @@
 """What training asks of the weights, whether each rank holds them all or a slice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -15,6 +15,7 @@ class Weights(Protocol):
 
     # The trained fp32 weights, as "policy.model.…", "policy.value_head.…", "critic.model.…" and "critic.value_head.…".
     masters: dict[str, nn.Parameter]
+    rounded: frozenset[str]  # the masters that the networks compute with in bf16
     version: int  # changes whenever the weights may have
 
     def backward_passes(self, passes: Backward) -> None:
@@ -24,6 +25,9 @@ class Weights(Protocol):
         """Leaves the sum of all ranks' gradients in the masters."""
 
     def drop_gradients(self) -> None: ...
+
+    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
+        """`rounding.spread` on these masters."""
 
     def refresh(self) -> None:
         """Brings the networks up to date after an optimizer step."""

@@ -68,6 +68,7 @@ class Optimizer:
         self.scheduler = get_scheduler(kind, self.adamw, settings.warmup_length, settings.schedule_length)
         self.updates_begun = 0
         self._non_finite = 0
+        self._unspread = self._rounded = frozenset(name for name in weights.rounded if rates[_role(name)])
 
     @property
     def learning_rate(self) -> float:
@@ -82,6 +83,7 @@ class Optimizer:
 
     def reset(self) -> None:
         self.adamw.state.clear()
+        self._unspread = self._rounded
         self.make_state()
         self.seek(0)
 
@@ -118,9 +120,17 @@ class Optimizer:
             return metrics | {"updates_not_finite": 1}
         self._non_finite = 0
         self.updates_begun += 1
+        self._spread_before_first_update()
         self.adamw.step()
         self._weights.refresh()
         return metrics | {"grad_norm": norms[0], "updates": 1}
+
+    def _spread_before_first_update(self) -> None:
+        """No sooner, so that a weight which is never updated stays exactly as it came. A resumed one has had it."""
+        masters, state = self._weights.masters, self.adamw.state
+        moving = {name for name in self._unspread if masters[name].grad is not None}
+        self._weights.spread((name for name in moving if not state[masters[name]].get("step")), keeps_rounded=True)
+        self._unspread -= moving
 
     def _clip(self, masters: list[nn.Parameter]) -> float:
         norm = self._weights.whole(nn.utils.get_total_norm([master.grad for master in masters]))  # type: ignore[misc]

@@ -16,9 +16,10 @@ from llmrl.models.adapters import merge_adapter, open_adapter
 from llmrl.models.internals import forget_loaded_names, skeleton
 from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.origin import Place, files_of_processor, read_processor_files, record_origin
+from llmrl.models.precision import cast_weights
 from llmrl.models.quantized import dequantizing_arguments, require_known_weights
 from llmrl.models.vision.processor import Processor, reads_pictures
-from llmrl.models.witness import check_witness
+from llmrl.models.witness import WITNESS_FILE, check_witness, is_finer_than_bf16
 
 _HUB_KEYS = ("revision", "token", "cache_dir", "trust_remote_code", "subfolder", "local_files_only")
 
@@ -95,6 +96,13 @@ class ModelSource:
         return self._base is not None or hasattr(self._loaded, "peft_config")
 
     @property
+    def is_finer_than_bf16(self) -> bool:
+        """Whether its stored weights, any adapter aside, have to be rounded at random to keep their training."""
+        if self.is_loaded or self.config.dtype != torch.float32:
+            return False
+        return is_finer_than_bf16(self._place(self._base or self.name).find(WITNESS_FILE, download=True))
+
+    @property
     def folders(self) -> list[Path]:
         """Where its files are, as far as those are local."""
         return [Path(name).resolve() for name in (self.name, self._base) if name and Path(name).is_dir()]
@@ -131,10 +139,14 @@ class ModelSource:
         if model is None:
             if self.config.is_encoder_decoder:
                 raise UsageError(f"{self.name} is an encoder-decoder model; llmrl trains causal language models.")
+            arguments = {"dtype": dtype, **self._dequantizing, **self._kwargs}
+            is_bf16 = dtype == torch.bfloat16 or arguments["dtype"] in (torch.bfloat16, "bfloat16")
+            if rounds_at_random := is_bf16 and self.is_finer_than_bf16:
+                arguments["dtype"] = torch.float32
             with explained("the model", self.name):
-                model = self._architecture().from_pretrained(
-                    self._base or self.name, **{"dtype": dtype, **self._dequantizing, **self._kwargs}
-                )
+                model = self._architecture().from_pretrained(self._base or self.name, **arguments)
+            if rounds_at_random:
+                cast_weights(model, torch.bfloat16, at_random=True)
             # A checkpoint has transformers' own tensor names, and vLLM knows only the family's original ones.
             if Path(self.name, "llmrl_state.json").exists() and not self._base:
                 forget_loaded_names(model)

@@ -222,6 +222,10 @@ class Networks:
     def trained(self) -> dict[str, Network]:
         return {"policy": self.policy, **({"critic": self.critic} if self.critic else {})}
 
+    def trained_in_bf16(self) -> frozenset[str]:
+        weights = nn.ModuleDict(self.trained).named_parameters()
+        return frozenset(name for name, weight in weights if weight.requires_grad and weight.dtype == torch.bfloat16)
+
     @property
     def valued(self) -> Network | None:
         """The one with the value head."""

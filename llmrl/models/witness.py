@@ -3,17 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmrl.errors import UsageError
-from llmrl.models.deferred import every, readable
+from llmrl.models.deferred import readable
 from llmrl.models.internals import attention_implementation
 from llmrl.models.probe import context_length, probe_tokens
+from llmrl.models.rounding import sample_of
 
 WITNESS_FILE = "llmrl_witness.json"
 _TOKENS = 32
@@ -21,9 +21,17 @@ _TOKENS = 32
 _TOLERANCES = {"fp32": 5e-3, "half": 0.3, "quantized": 1.5}
 
 
+class _Witness(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]
+    precision: str
+    base: str | None
+    finer_than_bf16: bool = False
+
+
 def fingerprint(weights: Iterable[Tensor]) -> str:
     """Tells models apart by a sample of each tensor, whether they were loaded in bf16 or fp32, whole or in slices."""
-    samples = [every(weight, max(weight.numel() // 64, 1)).bfloat16().float().cpu() for weight in weights]
+    samples = [sample_of(weight).float().cpu() for weight in weights]
     return hashlib.blake2b(b"".join(sample.numpy().tobytes() for sample in samples), digest_size=16).hexdigest()
 
 
@@ -68,19 +76,27 @@ def _base_fingerprint(model: Any) -> str | None:
     return fingerprint(under) if is_as_stored and all(weight.dtype != torch.float16 for weight in under) else None
 
 
-def witness_of(model: Any, *, sampled_in_fp32: bool) -> str:
+def witness_of(model: Any, *, finer_than_bf16: bool) -> str:
     """For a model in slices, every rank must call this, and `check_witness`."""
     ids = probe_ids(model)
-    logprobs = _scores(model, ids).tolist()
-    witness = {"ids": ids, "logprobs": logprobs, "precision": _precision(model), "base": _base_fingerprint(model)}
-    return json.dumps(witness | {"sampled_in_fp32": sampled_in_fp32})
+    witness = _Witness(ids, _scores(model, ids).tolist(), _precision(model), _base_fingerprint(model), finer_than_bf16)
+    return json.dumps(witness._asdict())
 
 
-def was_sampled_in_fp32(folder: Path) -> bool:
-    """Whether a run was rewarded for these very weights, and not for their nearest bf16 ones."""
-    with suppress(OSError, ValueError, KeyError, TypeError):  # Loading the model reports a damaged file.
-        return bool(json.loads((folder / WITNESS_FILE).read_bytes())["sampled_in_fp32"])
-    return False
+def _read(file: Path) -> _Witness:
+    try:
+        stored = json.loads(file.read_bytes())
+        witness = _Witness(**{name: stored[name] for name in _Witness._fields if name in stored})
+        if witness.precision not in _TOLERANCES or len(torch.tensor(witness.logprobs)) != len(witness.ids) - 1:
+            raise ValueError("its parts do not fit together")
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{file} is damaged ({error!r}). Delete it to load the model unchecked.") from error
+    return witness
+
+
+def is_finer_than_bf16(file: Path | None) -> bool:
+    """Whether the weights beside this witness hold training that rounding to the nearest bf16 would undo."""
+    return file is not None and file.is_file() and _read(file).finer_than_bf16
 
 
 def check_witness(model: Any, folder: Path) -> float | None:
@@ -89,12 +105,8 @@ def check_witness(model: Any, folder: Path) -> float | None:
     if not file.is_file():
         return None
     advice = f"If you changed the model on purpose, delete {file}."
-    try:
-        witness = json.loads(file.read_bytes())
-        ids, expected, base = witness["ids"], torch.tensor(witness["logprobs"]), witness["base"]
-        tolerance = max(_TOLERANCES[witness["precision"]], _TOLERANCES[_precision(model)])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{file} is damaged ({error!r}). Delete it to load the model unchecked.") from error
+    ids, expected, precision, base, _ = _read(file)
+    tolerance = max(_TOLERANCES[precision], _TOLERANCES[_precision(model)])
     adapter = getattr(model, "active_peft_config", None)
     if base and adapter and _base_fingerprint(model) not in (None, base):
         raise UsageError(
@@ -102,7 +114,7 @@ def check_witness(model: Any, folder: Path) -> float | None:
             f"has now. Restore that base. {advice}"
         )
     fits = max(ids) < model.config.get_text_config().vocab_size
-    gap = float((_scores(model, ids) - expected).abs().median()) if fits else torch.inf
+    gap = float((_scores(model, ids) - torch.tensor(expected)).abs().median()) if fits else torch.inf
     if not gap <= tolerance:
         cause = "Its base or its weights" if adapter else "Its weights or its config"
         raise UsageError(

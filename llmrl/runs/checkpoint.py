@@ -23,7 +23,7 @@ from llmrl.models.cpu import return_freed_memory
 from llmrl.models.deferred import Deferred, is_deferred, lent, readable
 from llmrl.models.network import Networks
 from llmrl.models.saving import load_weights, save_pretrained
-from llmrl.models.witness import WITNESS_FILE, check_witness, witness_of
+from llmrl.models.witness import WITNESS_FILE, check_witness, is_finer_than_bf16, witness_of
 from llmrl.runs.files import CARD, among_others, whole_or_nothing, writing
 from llmrl.runs.identity import trained_fingerprint
 from llmrl.runs.parts import Parts, read_parts
@@ -47,7 +47,8 @@ class Store:
         """`origins` are the folders that the model was loaded from."""
         self._model, self._tokenizer, self._weights, self._optimizer = model, tokenizer, weights, optimizer
         self.origins, self._ranks = origins, ranks
-        self._witness = partial(witness_of, model, sampled_in_fp32=networks.policy.dtype == torch.float32)
+        is_finer = networks.policy.dtype == torch.float32 and not hasattr(model, "peft_config")
+        self._witness = partial(witness_of, model, finer_than_bf16=is_finer)
         buffers = torch.nn.ModuleDict(networks.trained).named_buffers()
         self._critic: dict[str, Any] = {
             **{name: master for name, master in weights.masters.items() if not name.startswith("policy.model.")},
@@ -136,6 +137,10 @@ class Store:
         self._weights.adopt()
         if same_model:
             self._with_model(partial(check_witness, self._model, path))
+        # An fp32 run that goes on in bf16.
+        if self._weights.rounded and is_finer_than_bf16(path / WITNESS_FILE):
+            self._weights.spread(self._weights.rounded, keeps_rounded=False)
+            self._weights.refresh()
 
     @readable()
     @torch.no_grad()

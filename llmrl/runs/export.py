@@ -10,7 +10,7 @@ from llmrl.models.adapters import merge_adapter
 from llmrl.models.loading import ModelSource
 from llmrl.models.precision import cast_weights
 from llmrl.models.saving import save_pretrained
-from llmrl.models.witness import WITNESS_FILE, own_logprobs, probe_ids, was_sampled_in_fp32, witness_of
+from llmrl.models.witness import WITNESS_FILE, own_logprobs, probe_ids, witness_of
 from llmrl.runs.files import find_damage, holds_model, read_manifest, whole_or_nothing
 from llmrl.runs.folder import RunFolder, step_of
 from llmrl.runs.state import STATE_FILE, State
@@ -72,7 +72,7 @@ def export(source: Path, destination: Path, dtype: str = "float32", *, trust_rem
     expected = own_logprobs(model, ids)
     merged = merge_adapter(model) if opened.has_adapter else model
     # A run in bf16 sampled from the nearest bf16 weights, but it added an adapter to them without rounding.
-    is_finer = opened.has_adapter or was_sampled_in_fp32(source)
+    is_finer = opened.has_adapter or opened.is_finer_than_bf16
     with whole_or_nothing(destination.resolve(), _step(source)) as folder:
         save_pretrained(cast_weights(merged, getattr(torch, dtype), at_random=is_finer), folder)
         tokenizer.save_pretrained(folder)
@@ -82,5 +82,5 @@ def export(source: Path, destination: Path, dtype: str = "float32", *, trust_rem
         change = float(gaps.where(expected.isfinite() | expected.isnan(), 0).sum(-1).mean())
         if not change <= _TOLERANCE[dtype]:
             raise RunError(f"The merged model's log-probabilities differ by {change:.2g}, so nothing was written.")
-        (folder / WITNESS_FILE).write_text(witness_of(reopened, sampled_in_fp32=is_finer))
+        (folder / WITNESS_FILE).write_text(witness_of(reopened, finer_than_bf16=is_finer and dtype == "float32"))
     return Exported(source, _step(source), change, (source / WITNESS_FILE).exists(), damaged)

@@ -79,6 +79,11 @@ def make_trainer(side, seed, rows, race, folder):
     return trl.GRPOTrainer(MODEL, race.reward, config, Dataset.from_list(rows), callbacks=[race])
 
 
+def held_out_score(generator, rows, race):
+    groups = generator.generate([row["prompt"] for row in rows], temperature=0, max_completion_length=WORK.max_tokens)
+    return fmean(race.grade([list(episode.completion_ids) for (episode,) in groups], [row["total"] for row in rows]))
+
+
 def main(side, seed, folder):
     (held_out, rows), race = questions(seed), Race()
     trainer = make_trainer(side, seed, rows, race, f"{folder}/run")
@@ -86,11 +91,8 @@ def main(side, seed, folder):
     if not race.is_won:
         sys.exit(f"{side} did not reach a reward of {GOAL} in {MAX_STEPS} steps.")
     trainer.save_model(f"{folder}/model")
-    groups = llmrl.RolloutGenerator(f"{folder}/model").generate(
-        [row["prompt"] for row in held_out], temperature=0, max_completion_length=WORK.max_tokens
-    )
-    grades = race.grade([list(episode.completion_ids) for (episode,) in groups], [row["total"] for row in held_out])
-    report({"seconds": race.seconds, "steps": len(race.rewards), "held_out": fmean(grades)})
+    score = held_out_score(llmrl.RolloutGenerator(f"{folder}/model"), held_out, race)
+    report({"seconds": race.seconds, "steps": len(race.rewards), "held_out": score})
 
 
 if __name__ == "__main__":

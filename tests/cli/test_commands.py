@@ -13,7 +13,6 @@ from llmrl import PPOTrainer, UsageError
 from llmrl.cli import main
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.config import GRPOConfig, PPOConfig
-from llmrl.models.loading import ModelSource
 from llmrl.references import is_reference, resolve
 from tests.tiny import read_log, relative_error, spied_run
 
@@ -75,18 +74,6 @@ def test_eval_takes_a_runs_folder_from_anywhere_and_keeps_every_reply(options, m
     assert json.loads(Path("eval-2.json").read_text())["eval_prompts"] == 1
     assert main(["eval", "final"]) == 2
     assert "not a run's folder" in capsys.readouterr().err
-
-
-def test_eval_keeps_an_fp32_run_in_fp32_where_bf16_is_native(options, monkeypatch):
-    monkeypatch.setattr("llmrl.models.hardware.cpu_has_bf16", lambda: False)
-    main(["grpo", *options, "--eval_size", "1"])
-    monkeypatch.setattr("llmrl.models.hardware.cpu_has_bf16", lambda: True)
-    dtypes, load = [], ModelSource.load
-    monkeypatch.setattr(
-        ModelSource, "load", lambda self, dtype, *rest: load(self, dtypes.append(dtype) or dtype, *rest)
-    )
-    assert main(["eval", "run", "--precision", "auto"]) == main(["eval", "run", "--precision", "bf16"]) == 0
-    assert dtypes == [torch.float32, torch.bfloat16]
 
 
 def test_eval_prints_and_writes_only_on_the_first_rank(options, monkeypatch, capsys):

@@ -19,33 +19,6 @@ from tests.runs.test_folder import failing_after, zero_half
 from tests.tiny import make_model, make_trainer, save, spied_run, weights_of
 
 
-@pytest.mark.parametrize(("precision", "use_peft"), [("fp32", False), ("fp32", True), ("bf16", True)])
-def test_a_bf16_export_keeps_updates_that_are_finer_than_bf16(tmp_path, precision, use_peft):
-    start = make_model().bfloat16().float()
-    options = {"precision": precision, "use_peft": use_peft, "learning_rate": 5e-6}
-    make_trainer(tmp_path / "run", model=save(start, tmp_path / "base"), **options).train()
-    export(tmp_path / "run", tmp_path / "exact")
-    exact = weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / "exact"))
-    update = exact - weights_of(start)
-
-    def share_kept(weights):
-        return float((weights.float() - weights_of(start)) @ update / update.square().sum())
-
-    assert share_kept(exact.bfloat16()) < 0.3
-    for source in ("run", "exact"):
-        export(tmp_path / source, tmp_path / f"{source}-bf16", "bfloat16")
-        rounded = weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / f"{source}-bf16"))
-        assert rounded.dtype == torch.bfloat16 and share_kept(rounded) == pytest.approx(1, abs=0.3)
-
-
-def test_a_bf16_export_of_a_bf16_run_has_the_weights_that_it_sampled_from(tmp_path):
-    trainer = make_trainer(tmp_path / "run", precision="bf16")
-    trainer.train()
-    export(tmp_path / "run", tmp_path / "rounded", "bfloat16")
-    rounded = AutoModelForCausalLM.from_pretrained(tmp_path / "rounded")
-    assert torch.equal(weights_of(rounded), weights_of(trainer.session.networks.policy.model))
-
-
 def test_export_takes_the_newest_weights_and_names_their_step(tmp_path, capsys):
     run, options = tmp_path / "run", {"rewards": failing_after(3), "save_steps": 100}
     spied_run(run, max_steps=2, **options)
