@@ -156,8 +156,12 @@ def test_non_finite_gradients_never_reach_the_optimizer(tmp_path, kind):
 @both
 def test_small_updates_to_a_bf16_model_accumulate_and_are_saved(tmp_path, kind):
     model = make_model().bfloat16()
-    before = model.lm_head.weight.float()
-    spied_run(tmp_path, kind, model=model, precision="bf16", learning_rate=1e-6, max_steps=3)
+    stored, starts = model.lm_head.weight.clone(), []
+    trainer = make_trainer(tmp_path, kind, model=model, precision="bf16", learning_rate=1e-6, max_steps=3)
+    trainer.session.optimizer.adamw.register_step_pre_hook(lambda *_: starts.append(model.lm_head.weight.clone()))
+    trainer.train()
+    before = starts[0]  # each weight's random place within its step of bf16
+    assert torch.equal(before.bfloat16(), stored)
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "final").lm_head.weight
     assert (saved != before).float().mean() > 0.9
     assert 1e-6 < (saved - before).abs().max() < 4e-6
