@@ -15,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 SERVE = HERE.parent / "vllm/serve.sh"
 # The fastest micro-batch size found for TRL on each algorithm's workloads.
 TRL_MICRO_BATCH = {"grpo": 2, "ppo": 8}
+# Shorter sequences get more to a pass, for about as many tokens as two of `short` have.
+TRL_SHORT_SEQUENCES = {"replies-of-8": 4, "prompts-of-10": 8, "256-prompts": 32}
 # llmrl tunes glibc's allocator by itself. These give the peer the same.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -46,7 +48,7 @@ def peer_result(name, steps, generator, micro_batch, trl_defaults):
     if workload.algorithm != "generate":
         if trl_defaults:
             run("run_trl.py", name, 2, "defaults", **trl_release(workload))
-        size = micro_batch or TRL_MICRO_BATCH[workload.algorithm]
+        size = micro_batch or TRL_SHORT_SEQUENCES.get(name, TRL_MICRO_BATCH[workload.algorithm])
         return run("run_trl.py", name, steps, size, **trl_release(workload), **TUNED_ALLOCATOR)
     python = (sys.executable,) if generator == "transformers" else (SERVE, "--python")
     cores = f"0-{os.cpu_count() - 1}"
