@@ -187,6 +187,14 @@ def in_copies(folder):
         return run_case(folder / "hybrid", "ppo-separate", save_steps=100)
 
 
+def spread_weights(folder):
+    """Of a bf16 run that starts from an fp32 run's result."""
+    make_trainer(folder / "first", model=make_model().bfloat16(), learning_rate=0.0).train()
+    trainer = make_trainer(folder / "second", model=str(folder / "first/final"), precision="bf16")
+    trainer.session.weights.spread(trainer.session.weights.rounded, keeps_rounded=True)
+    return flat_weights(trainer)
+
+
 def equivalence(folder):
     results = {name: run_case(folder, name) for name in CASES}
     results |= {"session": own_loop(folder / "own"), "session-lora": own_loop(folder / "own-lora", use_peft=True)}
@@ -195,6 +203,7 @@ def equivalence(folder):
     with mock.patch.object(gradient_sum, "dist"):
         results["unsynced"] = run_case(folder, "grpo", overwrite_output_dir=True)
     results["bf16"] = run_case(folder / "bf16", "ppo-separate", precision="bf16", max_completion_length=1, max_steps=1)
+    results["spread"] = spread_weights(folder)
     make_trainer(folder / "written", "ppo", **RESUMED).train()
     if (folder / "inherited").exists():
         results["resumed"] = resume(folder / "inherited")

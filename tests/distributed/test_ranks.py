@@ -159,6 +159,11 @@ def test_a_failed_rank_does_not_wait_for_nccl(monkeypatch, failed):
     assert calls == [30 if failed else 0]
 
 
+def test_two_ranks_spread_weights_as_one_does(alone, ranked):
+    assert torch.equal(ranked["spread"], alone["spread"])
+    assert not torch.equal(alone["spread"], alone["spread"].bfloat16().float())
+
+
 def test_two_ranks_in_bf16_are_close_to_one(alone, ranked):
     assert relative_error(ranked["bf16"]["gradients"][0], alone["bf16"]["gradients"][0]) < 0.05
 
