@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,7 @@ class ModelSource:
     def has_adapter(self) -> bool:
         return self._base is not None or hasattr(self._loaded, "peft_config")
 
-    @property
+    @cached_property
     def is_finer_than_bf16(self) -> bool:
         """Whether its stored weights, any adapter aside, have to be rounded at random to keep their training."""
         if self.is_loaded or self.config.dtype != torch.float32:
