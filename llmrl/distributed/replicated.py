@@ -13,7 +13,7 @@ from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.weights import Backward
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Networks
-from llmrl.models.rounding import spread
+from llmrl.models.rounding import Move
 
 
 def _accumulate(master: nn.Parameter, working: Tensor) -> None:
@@ -45,9 +45,9 @@ class ReplicatedWeights:
         named = [*reversed([*network.named_parameters(role)]) for role, network in networks.trained.items()]
         return [(working, self.masters[name]) for name, working in named if name in self.masters]
 
-    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
+    def move_masters(self, names: Iterable[str], move: Move) -> None:
         for name in names:
-            spread(name, self.masters[name], keeps_rounded=keeps_rounded)
+            move(name, self.masters[name], None)
 
     @torch.no_grad()
     def refresh(self) -> None:

@@ -20,7 +20,7 @@ from llmrl.models.deferred import Deferred, is_deferred, replace_weights
 from llmrl.models.loading import without_wrapper
 from llmrl.models.network import Network, Networks
 from llmrl.models.quantized import stays_quantized
-from llmrl.models.rounding import spread
+from llmrl.models.rounding import Move, Slice
 
 
 def make_mesh(ranks: Ranks) -> DeviceMesh:
@@ -119,11 +119,11 @@ class ShardedWeights:
             sharded.set_force_sum_reduction_for_comms(True)
         network.load_state_dict(state, strict=False, assign=True)
 
-    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
+    def move_masters(self, names: Iterable[str], move: Move) -> None:
         rows = partial(own_rows, mesh=self._mesh)
         for name in names:
             master: Any = self.masters[name]
-            spread(name, master.to_local(), keeps_rounded=keeps_rounded, shape=master.shape, own_rows=rows)
+            move(name, master.to_local(), Slice(master.shape, rows))
 
     def refresh(self) -> None:
         self.version += 1

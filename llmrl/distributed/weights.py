@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
+from llmrl.models.rounding import Move
+
 # Runs this rank's backward passes, and calls its argument before the last micro-batch.
 type Backward = Callable[[Callable[[], None]], None]
 
@@ -26,8 +28,8 @@ class Weights(Protocol):
 
     def drop_gradients(self) -> None: ...
 
-    def spread(self, names: Iterable[str], *, keeps_rounded: bool) -> None:
-        """`rounding.spread` on these masters."""
+    def move_masters(self, names: Iterable[str], move: Move) -> None:
+        """The networks follow at the next `refresh`."""
 
     def refresh(self) -> None:
         """Brings the networks up to date after an optimizer step."""

@@ -11,6 +11,7 @@ from transformers import get_scheduler
 
 from llmrl.distributed.weights import Weights
 from llmrl.errors import RunError, UsageError
+from llmrl.models.rounding import spread
 
 _MAX_NON_FINITE_IN_A_ROW = 3
 
@@ -129,7 +130,7 @@ class Optimizer:
         """No sooner, so that a weight which is never updated stays exactly as it came. A resumed one has had it."""
         masters, state = self._weights.masters, self.adamw.state
         moving = {name for name in self._unspread if masters[name].grad is not None}
-        self._weights.spread((name for name in moving if not state[masters[name]].get("step")), keeps_rounded=True)
+        self._weights.move_masters((name for name in moving if not state[masters[name]].get("step")), spread)
         self._unspread -= moving
 
     def _clip(self, masters: list[nn.Parameter]) -> float:

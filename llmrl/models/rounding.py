@@ -5,8 +5,9 @@ they add up to half a step. Meanwhile the optimizer pushes on, and the fp32 weig
 sampled. From a random place among those values, a weight crosses to a neighbour as often as is right.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,43 +20,56 @@ _PLACES = 2**16 - 1
 _NUMBERS_AT_ONCE = 2**22
 
 
+class Slice(NamedTuple):
+    """Where a rank's rows lie in a weight."""
+
+    whole_shape: torch.Size
+    own_rows: Callable[[Tensor], Tensor]
+
+
+type Move = Callable[[str, Tensor, Slice | None], None]  # `spread` or `dither`
+
+
 def _are_even(residuals: Tensor) -> Tensor:
     """For each row. Even ones lie a quarter of a step from bf16 on average, and hardly ever four errors less."""
     error = (48 * residuals.shape[1]) ** -0.5
     return residuals.abs().float().mean(1) > max(0.25 - 4 * error, 0) * _PLACES
 
 
-@torch.no_grad()
-def spread(
-    name: str,
-    weight: Tensor,
-    *,
-    keeps_rounded: bool,
-    shape: torch.Size | None = None,
-    own_rows: Callable[[Tensor], Tensor] = lambda rows: rows,
-) -> None:
-    """Moves each number of an fp32 matrix by less than a step of bf16, in place. For a slice, `shape` is the whole's.
-
-    With `keeps_rounded`, each still rounds to the same bf16, and rows that are spread evenly already stay as they are.
-    Without, each rounds up or down at random.
-    """
+def _offsets(name: str, weight: Tensor, place: Slice | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """An fp32 matrix a few rows at a time, and for each number a random change to its bits, within half a step."""
     if weight.dim() < 2 or not weight.numel():
         return
+    shape, own_rows = place or Slice(weight.shape, lambda rows: rows)
     # An offset is the sum of a draw for its row and one for its column. Any two are independent, and a rank can work
     # out those of its slice alone.
     generator = torch.Generator().manual_seed(derive_seed("rounding", name))
-    rows, *others = (torch.randint(_PLACES, (n,), generator=generator).int() for n in shape or weight.shape)
+    rows, *others = (torch.randint(_PLACES, (n,), generator=generator).int() for n in shape)
     columns = reduce(lambda sums, draws: sums[..., None] + draws, (each.to(weight.device) for each in others))
     count = max(_NUMBERS_AT_ONCE // columns.numel(), 1)
     for part, draws in zip(weight.detach().split(count), own_rows(rows).to(weight.device).split(count), strict=True):
-        bits = part.view(torch.int32)
-        offsets = (draws.view(-1, *[1] * len(others)) + columns) % _PLACES - _PLACES // 2
-        if keeps_rounded:
-            residuals = bits - part.bfloat16().float().view(torch.int32)
-            offsets -= residuals
-            offsets[_are_even(residuals.flatten(1))] = 0
-        # An offset could turn a zero or an infinity into NaN.
-        bits += offsets.masked_fill_((part.abs() < torch.finfo().tiny) | ~part.isfinite(), 0)
+        yield part, (draws.view(-1, *[1] * len(others)) + columns) % _PLACES - _PLACES // 2
+
+
+def _shift(numbers: Tensor, offsets: Tensor) -> None:
+    # An offset could turn a zero or an infinity into NaN.
+    offsets.masked_fill_((numbers.abs() < torch.finfo().tiny) | ~numbers.isfinite(), 0)
+    numbers.view(torch.int32).add_(offsets)
+
+
+def spread(name: str, weight: Tensor, place: Slice | None = None) -> None:
+    """Moves each number to a random one that rounds to the same bf16, in place. Rows that are spread already stay."""
+    for part, offsets in _offsets(name, weight, place):
+        residuals = part.view(torch.int32) - part.bfloat16().float().view(torch.int32)
+        offsets -= residuals
+        offsets[_are_even(residuals.flatten(1))] = 0
+        _shift(part, offsets)
+
+
+def dither(name: str, weight: Tensor, place: Slice | None = None) -> None:
+    """Adds noise in place, so that the nearest bf16 is right on average."""
+    for part, offsets in _offsets(name, weight, place):
+        _shift(part, offsets)
 
 
 def sample_of(weight: Tensor) -> Tensor:
@@ -70,6 +84,6 @@ def _sample_step(weight: Tensor) -> int:
 def rounded_at_random(name: str, weight: Tensor) -> Tensor:
     """To one of its two bf16 neighbours, so that it is right on average."""
     moved = whole(weight).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    spread(name, moved, keeps_rounded=False)
+    dither(name, moved)
     moved.view(-1)[:: _sample_step(weight)] = sample_of(weight)
     return moved.bfloat16()

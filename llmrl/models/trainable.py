@@ -63,7 +63,8 @@ def _freeze_tower(model: Any) -> None:
 def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torch.dtype, device: torch.device) -> Any:
     """The model with its trainable weights in fp32, where small updates do not round away."""
     adapter = source.has_adapter or new_adapter is not None
-    model = source.load(dtype if adapter or source.is_finer_than_bf16 else torch.float32, device)
+    opens_in_bf16 = dtype == torch.bfloat16 and (adapter or source.is_finer_than_bf16)
+    model = source.load(dtype if opens_in_bf16 else torch.float32, device)
     if not adapter and quantized_layers(model):
         raise UsageError("Quantized weights cannot be trained. Set use_peft to train an adapter on them.")
     keep_trainable(model)

@@ -22,6 +22,7 @@ from llmrl.models.adapters import may_be_saved
 from llmrl.models.cpu import return_freed_memory
 from llmrl.models.deferred import Deferred, is_deferred, lent, readable
 from llmrl.models.network import Networks
+from llmrl.models.rounding import dither
 from llmrl.models.saving import load_weights, save_pretrained
 from llmrl.models.witness import WITNESS_FILE, check_witness, is_finer_than_bf16, witness_of
 from llmrl.runs.files import CARD, among_others, whole_or_nothing, writing
@@ -139,7 +140,7 @@ class Store:
             self._with_model(partial(check_witness, self._model, path))
         # An fp32 run that goes on in bf16.
         if self._weights.rounded and is_finer_than_bf16(path / WITNESS_FILE):
-            self._weights.spread(self._weights.rounded, keeps_rounded=False)
+            self._weights.move_masters(self._weights.rounded, dither)
             self._weights.refresh()
 
     @readable()

@@ -40,7 +40,7 @@ def main(seed, unspread):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("llmrl.GRPOConfig", partial(llmrl.GRPOConfig, precision="bf16", save_steps=0)),
-        mock.patch("llmrl.distributed.replicated.spread") if unspread else nullcontext(),
+        mock.patch("llmrl.learner.optimizer.spread") if unspread else nullcontext(),
         nullcontext() if is_native else ProductsInFp32(),
     ):
         trainer = make_trainer("llmrl", seed, rows, race, folder)

@@ -18,6 +18,7 @@ from llmrl import RunError, Target, UsageError
 from llmrl.distributed import gradient_sum
 from llmrl.distributed.ranks import Ranks
 from llmrl.models.deferred import Deferred
+from llmrl.models.rounding import spread
 from tests.distributed import from_folders, short_of_memory
 from tests.own_grpo import HOOKS, clipped
 from tests.tiny import (
@@ -191,7 +192,7 @@ def spread_weights(folder):
     """Of a bf16 run that starts from an fp32 run's result."""
     make_trainer(folder / "first", model=make_model().bfloat16(), learning_rate=0.0).train()
     trainer = make_trainer(folder / "second", model=str(folder / "first/final"), precision="bf16")
-    trainer.session.weights.spread(trainer.session.weights.rounded, keeps_rounded=True)
+    trainer.session.weights.move_masters(trainer.session.weights.rounded, spread)
     return flat_weights(trainer)
 
 

@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from llmrl import RolloutGenerator
+from llmrl.cli import main
 from llmrl.models.loading import ModelSource
-from llmrl.models.rounding import rounded_at_random, spread
+from llmrl.models.rounding import Slice, rounded_at_random, spread
 from llmrl.models.witness import fingerprint
 from llmrl.runs.export import export
 from tests.tiny import flat_weights, make_model, make_session, make_trainer, save, weights_of
@@ -42,24 +43,24 @@ def random_matrix(*shape):
 def test_spreading_changes_no_rounded_value(shape):
     start = random_matrix(*shape)
     start.view(-1)[:5] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, 1.0])
-    spread("weight", moved := start.clone(), keeps_rounded=True)
+    spread("weight", moved := start.clone())
     assert torch.equal(moved.bfloat16().float(), start) and (moved != start).float().mean() > 0.99
 
 
 def test_lightly_trained_weights_are_spread_and_even_ones_are_left():
     start = random_matrix(300, 200)
-    spread("weight", expected := start.clone(), keeps_rounded=True)
-    spread("weight", trained := start * 1.0005, keeps_rounded=True)
+    spread("weight", expected := start.clone())
+    spread("weight", trained := start * 1.0005)
     assert torch.equal(trained, expected)
     even = torch.randn(300, 200, generator=torch.Generator().manual_seed(0))
-    spread("weight", moved := even.clone(), keeps_rounded=True)
+    spread("weight", moved := even.clone())
     assert torch.equal(moved, even)
 
 
 def test_a_slice_is_spread_as_its_part_of_the_whole():
     whole, part = random_matrix(9, 20), random_matrix(9, 20)[4:]
-    spread("weight", whole, keeps_rounded=True)
-    spread("weight", part, keeps_rounded=True, shape=whole.shape, own_rows=lambda rows: rows[4:])
+    spread("weight", whole)
+    spread("weight", part, Slice(whole.shape, lambda rows: rows[4:]))
     assert torch.equal(part, whole[4:])
 
 
@@ -152,6 +153,17 @@ def test_every_use_in_bf16_keeps_what_an_fp32_run_learned(fp32_run):
     assert all_of_it(uses[0], opened(final))
     assert all(torch.equal(each.float(), uses[0].float()) for each in uses)
     assert torch.equal(weights_of(RolloutGenerator(final, precision="fp32").model), opened(final))
+
+
+def test_so_does_the_eval_command(fp32_run, monkeypatch):
+    prompts, reward, loaded, load = fp32_run / "prompts.txt", fp32_run / "reward.py", [], ModelSource.load
+    prompts.write_text("a b\n")
+    reward.write_text("def size(texts):\n    return list(map(len, texts))\n")
+    monkeypatch.setattr(ModelSource, "load", lambda *given: loaded.append(load(*given)) or loaded[-1])
+    options = f"--eval_dataset {prompts} --reward_funcs {reward}:size --precision bf16 --max_completion_length 2"
+    main(["eval", "--model", str(fp32_run / "final"), *options.split()])
+    (weights,) = map(weights_of, loaded)
+    assert weights.dtype == torch.bfloat16 and all_of_it(weights, opened(fp32_run / "final"))
 
 
 def test_in_slices_too(fp32_run, one_sharded_rank):
