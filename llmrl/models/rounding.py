@@ -66,10 +66,11 @@ def spread(name: str, weight: Tensor, place: Slice | None = None) -> None:
         _shift(part, offsets)
 
 
-def dither(name: str, weight: Tensor, place: Slice | None = None) -> None:
-    """Adds noise in place, so that the nearest bf16 is right on average."""
+def dither(name: str, weight: Tensor, place: Slice | None = None, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Adds noise in place, so that the nearest value in `dtype` is right on average."""
+    finer = round(torch.finfo(torch.bfloat16).eps / torch.finfo(dtype).eps)
     for part, offsets in _offsets(name, weight, place):
-        _shift(part, offsets)
+        _shift(part, offsets.div_(finer, rounding_mode="trunc"))
 
 
 def sample_of(weight: Tensor) -> Tensor:
@@ -81,9 +82,10 @@ def _sample_step(weight: Tensor) -> int:
     return max(weight.numel() // 64, 1)
 
 
-def rounded_at_random(name: str, weight: Tensor) -> Tensor:
-    """To one of its two bf16 neighbours, so that it is right on average."""
+def rounded_at_random(name: str, weight: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """To one of its two neighbours in bf16 or fp16, so that it is right on average."""
     moved = whole(weight).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    dither(name, moved)
-    moved.view(-1)[:: _sample_step(weight)] = sample_of(weight)
-    return moved.bfloat16()
+    dither(name, moved, dtype=dtype)
+    step = _sample_step(weight)
+    moved.view(-1)[::step] = every(weight, step)
+    return moved.to(dtype)

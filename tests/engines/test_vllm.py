@@ -37,6 +37,7 @@ from tests.tiny import (
     own_logprobs,
     read_log,
     relative_error,
+    weights_of,
 )
 from tests.waiting import eventually, our_threads
 
@@ -307,6 +308,16 @@ def test_updates_that_round_away_on_the_server_are_no_error(serve, tmp_path, use
     assert trainer.train().global_step == 3
 
 
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.bfloat16, 5e-6), (torch.float16, 1e-6)], ids=["bf16", "fp16"])
+def test_a_coarser_server_follows_small_updates(serve, tmp_path, dtype, rate):
+    server, model = serve(make_model().bfloat16().to(dtype)), make_model().bfloat16().float()
+    start, trained = weights_of(model), []
+    record = AfterStep(lambda _: trained.append(weights_of(model)))
+    trainer_on(server, tmp_path, model=model, max_steps=2, learning_rate=rate, callbacks=[record]).train()
+    update, served = trained[0] - start, weights_of(server.model).float() - start
+    assert float(served @ update / update.square().sum()) == pytest.approx(1, abs=0.3)
+
+
 @adapter_or_full
 def test_a_session_keeps_the_server_current(serve, tmp_path, use_peft):
     server = serve(logprobs_mode="raw_logprobs")
@@ -547,7 +558,7 @@ def test_only_this_runs_old_weights_are_pruned(serve, tmp_path, monkeypatch, use
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_full_weights_are_a_checkpoints_in_the_servers_precision(tmp_path, family):
-    model = make_model(family)
+    model = make_model(family).bfloat16().float()
     weights = vllm_export.gather_weights(Network.of(model, torch.float32), torch.bfloat16, adapter=False, keep=True)
     vllm_export.write_full(tmp_path / "ours", model, weights)
     model.bfloat16().save_pretrained(tmp_path / "theirs")

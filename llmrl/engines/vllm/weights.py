@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 lazy from peft import get_peft_model_state_dict
 
@@ -15,6 +15,7 @@ from llmrl.models.internals import original_names, with_original_names
 from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.network import Network
 from llmrl.models.residual_lora import as_plain_weights, start_of
+from llmrl.models.rounding import rounded_at_random
 
 
 def adapter_rank(model: Any) -> int | None:
@@ -38,12 +39,17 @@ def gather_weights(policy: Network, dtype: torch.dtype, *, adapter: bool, keep: 
             continue
         seen.add(id(tensor))
         # Buffers, and the few weights that a model holds in fp32 whatever its precision, stay as they are.
-        if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and name not in policy.fp32_names:
-            tensor = tensor.to(policy.dtype).to(dtype)
-        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        is_cast = isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and name not in policy.fp32_names
+        computed = tensor.to(policy.dtype) if is_cast else tensor
+        whole = computed.full_tensor() if isinstance(computed, DTensor) else computed
         if keep:
-            weights[name] = whole.detach().cpu()
+            weights[name] = (_as_served(name, whole, dtype) if is_cast else whole).detach().cpu()
     return weights
+
+
+def _as_served(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    # Rounding to the nearest would hide most updates from a server that is coarser than the trainer.
+    return rounded_at_random(name, weight, dtype) if dtype.itemsize < weight.itemsize else weight.to(dtype)
 
 
 def write_full(folder: Path, model: Any, weights: dict[str, Tensor]) -> None:
