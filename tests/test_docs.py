@@ -23,6 +23,7 @@ EXAMPLES = {
 def test_example_runs(name, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = EXAMPLES[name].replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder)
+    code = re.sub(r"total_steps=[\d_]+", "total_steps=2000", code)
     exec(compile(code, name, "exec"), {"__name__": "example"})
     assert bool(list(tmp_path.glob("runs/*/final"))) == (".train(" in code)
 
