@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from llmrl.config import TrainingConfig
-from llmrl.evaluation.statistics import mean_interval, pass_at_k
+from llmrl.evaluation.statistics import Estimate, change_interval, mean_interval, pass_at_k
 from llmrl.reporting.display import call_text
 from llmrl.reporting.metrics import (
     Decode,
@@ -59,11 +59,8 @@ class EvaluationSettings:
         return self.rollout.temperature > 0
 
 
-def _estimate(name: str, values: Sequence[float], *, bounded: bool = True) -> dict[str, float | None]:
-    if not values:
-        return {name: None}
-    estimate = mean_interval(values, proportion=bounded and set(values) <= {0, 1})
-    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate))
+def _estimate[T](name: str, interval: Callable[[list[T]], Estimate], values: list[T]) -> dict[str, float | None]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), interval(values))) if values else {name: None}
 
 
 def _said(turn: Message) -> str:
@@ -117,14 +114,15 @@ class Evaluation:
         """`baseline` is another evaluation's `prompt_rewards`, on the same prompts."""
         outcomes = [Counter(map(self.outcome, group.episodes, group.scores)) for group in self.groups]
         size = len(self.groups[0].episodes)
-        metrics: dict[str, Any] = _estimate("reward", scored(self.prompt_rewards))
+        metrics: dict[str, Any] = _estimate("reward", mean_interval, scored(self.prompt_rewards))
         for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
             counts = [(size - each["unscored"], each["correct"]) for each in outcomes]
-            metrics |= _estimate(f"pass@{k}", [pass_at_k(n, correct, k) for n, correct in counts if n >= k])
+            chances = [pass_at_k(n, correct, k) for n, correct in counts if n >= k]
+            metrics |= _estimate(f"pass@{k}", mean_interval, chances)
         if baseline is not None:
-            pairs = zip(self.prompt_rewards, baseline, strict=True)
-            changes = [after - before for after, before in pairs if after is not None and before is not None]
-            metrics |= _estimate("reward_change", changes, bounded=False)
+            pairs = zip(baseline, self.prompt_rewards, strict=True)
+            both = [(before, after) for before, after in pairs if before is not None and after is not None]
+            metrics |= _estimate("reward_change", change_interval, both)
         episodes = [episode for group in self.groups for episode in group.episodes]
         metrics |= {outcome: sum(each[outcome] for each in outcomes) / len(episodes) for outcome in OUTCOMES}
         metrics |= reward_terms(self.groups) | interaction_metrics(self.groups, self.with_agents)

@@ -10,7 +10,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 from llmrl.distributed.ranks import Ranks
 from llmrl.evaluation.results import Evaluation
-from llmrl.evaluation.statistics import mean_interval, pass_at_k
+from llmrl.evaluation.statistics import change_interval, mean_interval, pass_at_k
 from llmrl.types import Episode, Group, Score, Task
 from tests.tiny import HELD_OUT, ROWS, low_ids, make_trainer, read_log, spied_run
 
@@ -24,9 +24,28 @@ def test_pass_at_k_is_the_mean_over_all_subsets(correct, k):
 
 def test_intervals():
     z_squared = 1.959963985**2
-    assert mean_interval([0] * 20, proportion=True)[1:] == pytest.approx((0, z_squared / (20 + z_squared)), abs=1e-9)
+    assert mean_interval([0] * 20)[1:] == pytest.approx((0, z_squared / (20 + z_squared)), abs=1e-9)
     values = [0.1, 0.5, 0.2, 0.9]
     assert mean_interval(values)[1:] == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+
+
+def test_equal_values_claim_no_certainty():
+    assert mean_interval([0.5, 0.5]) == (0.5, None, None)
+    assert change_interval([(0.1, 0.3), (0.5, 0.7)]) == (pytest.approx(0.2), None, None)
+    mean, low, high = change_interval([(0, 1), (0, 1)])
+    assert low < 0 and mean == high == 1
+
+
+@pytest.mark.parametrize(("gains", "losses"), [(0.02, 0), (0.1, 0.05), (0.3, 0.3), (0.75, 0.01), (0.97, 0)])
+def test_the_interval_of_a_change_in_right_answers_holds_the_truth(gains, losses):
+    """Over every outcome of 20 prompts."""
+    outcomes = [(up, down, 20 - up - down) for up in range(21) for down in range(21 - up)]
+    chances, held = stats.multinomial.pmf(outcomes, 20, [gains, losses, 1 - gains - losses]), 0
+    for (up, down, same), chance in zip(outcomes, chances):
+        mean, low, high = change_interval([(0, 1)] * up + [(1, 0)] * down + [(0, 0)] * same)
+        assert low <= mean <= high
+        held += chance * (low <= gains - losses <= high)
+    assert held > 0.93
 
 
 def test_outcomes_are_counted_apart_and_changes_are_paired():
