@@ -32,7 +32,7 @@ def test_example_runs(name, model_folder, tmp_path, monkeypatch):
 def test_each_methods_command_runs(command, tmp_path):
     is_neural, is_planner = "CartPole" in command, "iteration" in command
     short = [] if is_planner else ["--total_steps", "1200"] if is_neural else ["--episodes", "20"]
-    assert not main([*command.split(), *short, "--output_dir", str(tmp_path)])
+    assert not main([*command.split(), *short, "--eval_episodes", "2", "--output_dir", str(tmp_path)])
     assert (tmp_path / "learning_curve.png").exists()
 
 
