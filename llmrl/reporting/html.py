@@ -214,10 +214,15 @@ def _chart(key: str, runs: list[_Run], logs: list[list[Record]]) -> _Chart:
 
 
 def _flat_values(key: str, logs: list[list[Record]]) -> list[float | None] | None:
-    """Each run's value, if none has more than one."""
-    values = [[record.get(key) for record in log] or [None] for log in logs]
-    is_flat = all(own.count(own[0]) == len(own) and (own[0] is None or _is_finite(own[0])) for own in values)
-    return [own[0] for own in values] if is_flat else None
+    """Each run's value, if none has more than one. Steps may lack it, as those in which every group ties do."""
+    flat: list[float | None] = []
+    for log in logs:
+        given = [record[key] for record in log if record.get(key) is not None]
+        # A chart shows when a lone value came.
+        if len(given) == 1 < len(log) or not all(_is_finite(value) and value == given[0] for value in given):
+            return None
+        flat.append(given[0] if given else None)
+    return flat
 
 
 def _time_spent(run: _Run) -> dict[str, float]:

@@ -102,6 +102,12 @@ def test_runs_are_overlaid_on_true_axes(tmp_path):
     assert page.rows("settings")[:3] == [header, ["beta", "0", "0.1"], header]
 
 
+def test_a_flat_series_goes_in_the_table_although_tied_steps_lack_it(tmp_path):
+    metrics = [{"step": 1, "approx_kl": 0.0}, {"step": 2}, {"step": 3, "approx_kl": 0.0}]
+    page = report(make_run(tmp_path / "a", metrics=metrics))
+    assert page.rows("curves")[1][:2] == ["approx_kl", "0"] and not [*page.root.iter("figure")]
+
+
 def test_evaluations_show_their_interval(tmp_path):
     evaluations = [
         {"step": 0, "eval_reward": 0.2, "eval_reward_low": 0.1, "eval_reward_high": 0.3, "prompt_rewards": [0, 1]},
