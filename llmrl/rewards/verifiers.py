@@ -104,7 +104,15 @@ def _rows(
 ) -> Iterator[tuple[str, Any, str, bool]]:
     prompts = [""] * len(texts) if rendered_prompts is None else rendered_prompts
     cuts = [False] * len(texts) if truncated is None else truncated
-    return zip(conclusions(texts, rendered_prompts), answer, prompts, cuts, strict=True)
+    return zip(conclusions(texts, rendered_prompts), map(_concluded, answer), prompts, cuts, strict=True)
+
+
+def _concluded(gold: Any) -> Any:
+    """A fine-tuning set's gold is a whole reply, with its reasoning and perhaps an `<answer>` element."""
+    if not isinstance(gold, str):
+        return gold
+    (conclusion,) = conclusions([gold], None)
+    return ", ".join(last_tagged(conclusion) or [conclusion])
 
 
 def _gold_texts(gold: Any) -> list[str]:

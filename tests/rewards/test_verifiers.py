@@ -266,3 +266,27 @@ def test_importing_the_rewards_loads_nothing_heavy():
 def test_a_choice_in_one_token_counts_although_the_limit_cut_it():
     replies = ["B", " (b)", "B or", "Not B"]
     assert multiple_choice_reward(replies, ["B"] * 4, truncated=[True] * 4) == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("form", [r"<think>Maybe \boxed{{{1}}}.</think>{0}", "<think>{1}</think><answer>{0}</answer>"])
+@pytest.mark.parametrize(
+    ("reward", "right", "wrong"),
+    [(math_reward, "42", "7"), (exact_match_reward, "Paris", "Rome"), (multiple_choice_reward, "B", "C")],
+)
+def test_a_gold_reply_counts_without_its_reasoning_and_tags(form, reward, right, wrong):
+    gold = form.format(right, wrong)
+    assert reward([right, gold, wrong], [gold] * 3) == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("R - r", "-r + R", "r - R"),
+        (r"\pi(R^2 - r^2)", r"\pi R^2 - \pi r^2", "0"),
+        (r"\frac{M}{M + m}", r"\frac{M}{m + M}", r"\frac{m}{M + m}"),
+        (r"\Omega - \omega", r"-\omega + \Omega", r"\omega - \Omega"),
+        (r"\text{Anna}", "anna", "Ann"),
+    ],
+)
+def test_a_capital_is_another_variable(gold, right, wrong):
+    assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]

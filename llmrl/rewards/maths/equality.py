@@ -9,7 +9,8 @@ from typing import Any
 
 import math_verify
 import sympy
-from math_verify import grader
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from math_verify import grader, parser
 
 from llmrl.rewards.maths.notation import split_outside_brackets
 from llmrl.rewards.maths.numbers import rounds_to, with_e_notation
@@ -37,7 +38,9 @@ _library_same_solutions = grader.sympy_solve_and_compare
 
 
 def tighten_math_verify() -> None:
-    """As it comes, it finds all tiny numbers equal, and all equations that it cannot solve."""
+    """As it comes, it finds all tiny numbers equal, all equations that it cannot solve, and `R` and `r`."""
+    keep_case = ConversionConfig(lowercase_symbols=False)
+    parser.latex2sympy = functools.partial(parser.latex2sympy, conversion_config=keep_case)
     grader.sympy_solve_and_compare = _same_solutions
     grader.sympy_numeric_eq, grader.sympy_symbolic_eq = _numeric_eq, _symbolic_eq
 

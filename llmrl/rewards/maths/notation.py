@@ -131,8 +131,15 @@ def _number_out_of_text(match: re.Match[str]) -> str:
 def spelling(latex: str) -> str:
     """What two formulas or phrases share when they differ only in fonts, case, spacing and needless braces."""
     text = re.sub(rf"{TEXT_COMMAND} ?\{{([^{{}}]*+)\}}", r"\1", unwrap(latex))
+    text = text if _has_both_cases(text) else text.casefold()
     text = re.sub(r"(?<!\d) | (?!\d)|\\(?=%)|\"", "", text).rstrip(".")
-    return re.sub(r"\{(\w)\}|^\(([A-Za-z])\)$", r"\1\2", text).casefold()
+    return re.sub(r"\{(\w)\}|^\(([A-Za-z])\)$", r"\1\2", text)
+
+
+def _has_both_cases(latex: str) -> bool:
+    """As `R - r` has, which is not `r - R`."""
+    symbols = set(re.findall(r"\\[A-Za-z]++|[A-Za-z]", latex))
+    return len({symbol.lower() for symbol in symbols}) < len(symbols) and not has_words(latex)
 
 
 def has_words(latex: str) -> bool:
