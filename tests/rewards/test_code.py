@@ -12,6 +12,7 @@ from llmrl.errors import UsageError
 from llmrl.references import resolve
 from llmrl.rewards import code_reward
 from llmrl.rewards.coding.extraction import Starter, program_in, starter_in
+from llmrl.rewards.coding.programs import UnusableTests, read_program
 from llmrl.rewards.coding.sandbox import Sandbox
 from llmrl.rewards.loading import load_rewards
 from llmrl.trainers.check import preflight
@@ -38,6 +39,11 @@ FUNCTION_TESTS = {
     "unittest": "import unittest\nclass Sums(unittest.TestCase):\n  def setUp(self): self.b = 2\n"
     "  def test_a(self): self.assertEqual(add(2, self.b), 4)\n  def test_b(self): self.assertEqual(add(1, 2), 3)\n"
     "unittest.main()",
+    "an inherited TestCase": "import unittest\nclass Base(unittest.TestCase):\n  def setUp(self): self.b = 2\n"
+    "class Even(Base):\n  def test_a(self): self.assertEqual(add(2, self.b), 4)\n"
+    "class Mixin:\n  def test_b(self): self.assertEqual(add(1, self.b), 3)\nclass Odd(Mixin, Base): pass",
+    "a program that prints its failures": "def test_a(): assert add(2, 2) == 4\ndef test_b(): assert add(1, 2) == 3\n"
+    "try:\n  test_a()\n  test_b()\nexcept AssertionError:\n  print('failed')",
     "APPS": json.dumps({"fn_name": "add", "inputs": [[2, 2], [1, 2]], "outputs": [[4], 3]}),
 }
 
@@ -45,6 +51,13 @@ FUNCTION_TESTS = {
 @pytest.mark.parametrize("form", FUNCTION_TESTS)
 def test_each_form_of_tests_gives_the_share(form):
     assert scores([RIGHT, HALF_RIGHT], FUNCTION_TESTS[form], partial_credit=True) == [1, 0.5]
+
+
+def test_an_assert_whose_failure_is_only_printed_is_no_test():
+    caught = "try:\n  assert add(1, 2) == 3\nexcept Exception:\n  {}"
+    with pytest.raises(UnusableTests, match="nothing in them asserts"):
+        read_program(caught.format("print('failed')"), None, "")
+    assert scores([RIGHT, HALF_RIGHT], caught.format("exit(1)")) == [1, 0]
 
 
 def test_all_must_pass_by_default():

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from llmrl.rewards.coding.extraction import parsed
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "pytest": "pytest"}
-_CHECKING_CALL = re.compile(r"assert.*|raises|exit")
+_CHECKING_CALL = re.compile(r"assert.*|raises|exit|fail")
+_FAILURE = re.compile(r"\b(?:AssertionError|Exception|BaseException)\b")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 
@@ -31,17 +32,28 @@ class Program:
         return sum(is_test for _, is_test in self.steps)
 
 
-def _used_names(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+def _catches_failures(node: ast.AST) -> bool:
+    """As a program does that prints which of its tests failed, and ends well."""
+    handlers = node.handlers if isinstance(node, ast.Try) else ()
+    return any(each.type is None or _FAILURE.search(ast.unparse(each.type)) for each in handlers)
+
+
+def _uncaught(node: ast.AST) -> Iterator[ast.AST]:
+    """It and the nodes under it from which a failure would get out."""
+    nodes = [node]
+    for each in nodes:
+        yield each
+        caught = each.body if isinstance(each, ast.Try) and _catches_failures(each) else ()
+        nodes += [child for child in ast.iter_child_nodes(each) if child not in caught]
 
 
 def _can_fail(node: ast.AST, checking: set[str]) -> bool:
     """`checking` are the functions that can."""
-    calls = (ast.unparse(each.func).rpartition(".")[2] for each in ast.walk(node) if isinstance(each, ast.Call))
-    return (
-        any(isinstance(each, ast.Assert | ast.Raise) for each in ast.walk(node))
-        or any(map(_CHECKING_CALL.fullmatch, calls))
-        or not checking.isdisjoint(_used_names(node))
+    return any(
+        isinstance(each, ast.Assert | ast.Raise)
+        or (isinstance(each, ast.Call) and _CHECKING_CALL.fullmatch(ast.unparse(each.func).rpartition(".")[2]))
+        or (isinstance(each, ast.Name) and each.id in checking)
+        for each in _uncaught(node)
     )
 
 
@@ -60,14 +72,30 @@ def _call(function: ast.FunctionDef | ast.AsyncFunctionDef, owner: str = "") -> 
     return f"{owner}{function.name}()"
 
 
+def _with_ancestors(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[ast.ClassDef]:
+    family = [node]
+    for member in family:
+        bases = (classes.get(ast.unparse(base)) for base in member.bases)
+        family += [base for base in bases if base and base not in family]
+    return family
+
+
 def _calls_of_tests(statements: list[ast.stmt], entry_point: str | None) -> Iterator[str]:
     """What unittest, pytest or HumanEval's harness would call. Left uncalled, such tests would pass any reply."""
-    used = {name for statement in statements for name in _used_names(statement)}
+    used = {each.id for statement in statements for each in ast.walk(statement) if isinstance(each, ast.Name)}
+    # Its own calls of its tests prove nothing if it catches their failures.
+    drivers = (each for each in statements if not getattr(each, "name", "").lower().startswith("test"))
+    if any(_catches_failures(node) for each in drivers for node in ast.walk(each)):
+        used -= {each.name for each in statements if isinstance(each, ast.FunctionDef) and not each.args.args}
+    classes: dict[str, ast.ClassDef] = {}
     for node in statements:
         if isinstance(node, ast.ClassDef):
-            is_unittest = any(ast.unparse(base).endswith("TestCase") for base in node.bases)
-            methods = [each for each in node.body if isinstance(each, _FUNCTIONS) and each.name.startswith("test")]
-            for method in methods:
+            family = _with_ancestors(node, classes)
+            classes[node.name] = node
+            is_unittest = any(ast.unparse(base).endswith("TestCase") for each in family for base in each.bases)
+            members = [*each.body for each in reversed(family)]
+            tests = {each.name: each for each in members if isinstance(each, _FUNCTIONS) and each.name[:4] == "test"}
+            for method in tests.values():
                 if is_unittest:
                     suite = f"unittest.TestSuite([{node.name}({method.name!r})])"
                     yield f"assert {suite}.run(unittest.TestResult()).wasSuccessful()"
