@@ -84,4 +84,16 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{path}: no such file.")
-    return importlib.import_module(_module_name(path))
+    # Its neighbours import it by its plain name, and a second copy would have its own globals and classes.
+    plain = path.stem
+    if _is_same_file(getattr(sys.modules.get(plain), "__file__", None), path):
+        return sys.modules[plain]
+    module = importlib.import_module(_module_name(path))
+    spec = importlib.util.find_spec(plain) if plain.isidentifier() and plain not in sys.modules else None
+    if spec and _is_same_file(spec.origin, path):
+        sys.modules[plain] = module
+    return module
+
+
+def _is_same_file(name: str | None, path: Path) -> bool:
+    return name is not None and Path(name).resolve() == path

@@ -54,3 +54,13 @@ def test_describe_finds_a_files_function_again(tmp_path):
 def test_a_file_that_exits_is_an_error(tmp_path):
     with pytest.raises(RunError, match=r"Importing .*quits\.py raised SystemExit\(0\)"):
         resolve(f"{write(tmp_path / 'quits.py', 'import sys; sys.exit(0)')}:reward")
+
+
+@pytest.mark.parametrize("first", ["state", "reader"])
+def test_a_file_and_a_neighbours_import_of_it_are_one_module(tmp_path, first):
+    files = {
+        "state": write(tmp_path / f"state_{first}.py", "CALLS = []"),
+        "reader": write(tmp_path / f"reader_{first}.py", f"from state_{first} import CALLS"),
+    }
+    found = resolve(f"{files.pop(first)}:CALLS")
+    assert resolve(f"{files.popitem()[1]}:CALLS") is found
