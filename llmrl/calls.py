@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
+lazy from annotationlib import Format
 
 from llmrl.errors import RunError, Terminated
 
@@ -47,7 +48,8 @@ def is_async(function: Any) -> bool:
 
 def declared_arguments(function: Callable[..., Any]) -> tuple[dict[str, bool], bool]:
     """Each named parameter with whether it is required, and whether any other keyword is accepted."""
-    parameters = inspect.signature(function).parameters.values()
+    # A type hint may name something that is imported only under TYPE_CHECKING.
+    parameters = inspect.signature(function, annotation_format=Format.STRING).parameters.values()
     named = {
         parameter.name: parameter.default is parameter.empty
         for parameter in parameters

@@ -307,3 +307,10 @@ def test_exiting_is_a_failure_like_any_other(reward):
 def test_a_signal_during_a_reward_still_stops_the_run():
     with pytest.raises(Terminated), Interrupts(noted_only=False).caught():
         totals(lambda texts: signal.raise_signal(signal.SIGTERM), failures=1)
+
+
+def test_a_type_hint_may_name_what_only_a_type_checker_imports():
+    def reward(texts: Texts, solution):  # noqa: F821
+        return [1.0] * len(texts)
+
+    assert totals(reward) == [1.0] * 4
