@@ -45,6 +45,13 @@ def is_message(turn: Any) -> bool:
     )
 
 
+def _call(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(arguments)} as function}:
+            return {**call, "function": {**function, "arguments": parsed_cell(arguments)}}
+    return call
+
+
 def _message(turn: Any) -> Any:
     if not isinstance(turn, Mapping):
         return turn
@@ -54,6 +61,9 @@ def _message(turn: Any) -> Any:
     if isinstance(role := turn.get("role"), str):
         role = unicodedata.normalize("NFKC", role).strip().rstrip(".:").lower()
         turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role) or None}
+    # OpenAI's logs have no content beside a call, and its arguments as JSON text, which templates would quote.
+    if isinstance(calls := turn.get("tool_calls"), list) and calls:
+        turn = {**turn, "content": turn.get("content") or "", "tool_calls": [*map(_call, calls)]}
     if not isinstance(parts := turn.get("content"), list):
         return turn
     if any(map(is_picture_part, parts)):

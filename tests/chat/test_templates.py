@@ -7,6 +7,7 @@ import pytest
 
 from llmrl import UsageError
 from llmrl.chat import ChatFormat
+from llmrl.data.tasks import TaskReader
 from llmrl.rewards import exact_match_reward, think_format_reward
 from tests.chat.scripts import TEMPLATES, AsksOnce, by_family, double, negate, play, stub_model, template_tokenizer
 
@@ -125,3 +126,17 @@ def test_an_episode_has_the_templates_own_tokens_and_only_its_answer_is_graded(n
     assert environment.heard == said[-2:]
     graded = {"texts": [episode.text], "rendered_prompts": [task.rendered]}
     assert exact_match_reward(**graded, answer=["42"]) == think_format_reward(**graded) == [1]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "glm4moe", "deepseekv3"])
+def test_a_prompt_may_hold_calls_as_openai_logs_them(name):
+    def rendered(content, arguments):
+        call = {"id": "call00000", "type": "function", "function": {"name": "double", "arguments": arguments}}
+        prompt = [
+            {"role": "user", "content": "Double 2."},
+            {"role": "assistant", "content": content, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "call00000", "content": "4"},
+        ]
+        return TaskReader("rows", ChatFormat(template_tokenizer(name)), None, 1).read_prompts([prompt])[0].rendered
+
+    assert rendered(None, '{"n": 2}') == rendered("", {"n": 2})
