@@ -36,14 +36,14 @@ class _Question:
     replies: list[Any]  # as the judge sees them
 
 
-def _shown(conclusion: str, completion: Any) -> Any:
+def _shown(conclusion: str, completion: Any, rendered_prompt: str) -> Any:
     """The last reply or, after several turns, all of them. Reasoning is left out, so that no judge shapes it."""
     if not isinstance(completion, list) or (len(completion) < 2 and not any("tool_calls" in m for m in completion)):
         return conclusion.strip()
     turns = [{key: turn[key] for key in ("role", "content", "tool_calls") if turn.get(key)} for turn in completion]
     for turn in turns:
         if turn["role"] == "assistant" and "content" in turn:
-            (turn["content"],) = after_reasoning([turn["content"]], None)
+            (turn["content"],) = after_reasoning([turn["content"]], [rendered_prompt])
     return turns
 
 
@@ -125,8 +125,8 @@ class Judge:
         log_extra: LogExtra | None = None,
         **columns: Sequence[Any],
     ) -> list[float | None]:
-        conclusions = after_reasoning(texts, rendered_prompts)
-        replies = list(map(_shown, conclusions, completions or texts, strict=True))
+        rendered = [""] * len(texts) if rendered_prompts is None else rendered_prompts
+        replies = list(map(_shown, after_reasoning(texts, rendered), completions or texts, rendered, strict=True))
         rubrics = [self._rubric_for({name: columns[name][row] for name in columns}) for row in range(len(texts))]
         asked = list(self._questions(list(zip(rubrics, prompts, strict=True)), replies))
         answers = await self._ask_all([question for _, question in asked])
