@@ -29,9 +29,13 @@ class GlobalsSeeded(BaseException):
     """Calls that overlapped may have drawn each other's numbers. Not an Exception, which would end one episode."""
 
 
+def _is_method(member: Any) -> bool:
+    return inspect.isfunction(member) or hasattr(member, "cache_info")  # functools' caches are no functions
+
+
 def _tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
     # Listed on the class, so that no property is evaluated.
-    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+    names = (name for name, _ in inspect.getmembers(type(environment), _is_method))
     return {name: getattr(environment, name) for name in names if not name.startswith("_") and name not in HOOKS}
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import math
 import sqlite3
 import threading
@@ -15,6 +16,7 @@ from llmrl import Feedback, RunError, UsageError
 from llmrl.calls import Pending
 from llmrl.cli import main
 from llmrl.engines.protocol import Reply, Request
+from llmrl.envs.world import World
 from llmrl.references import resolve
 from llmrl.rollout import driver
 from llmrl.runs.state import Position
@@ -399,3 +401,20 @@ def test_slow_calls_stall_the_engine_once_and_not_at_every_step(monkeypatch):
         for now[0] in (0, 0.1, 0.2, 0.3, 5, 5.1):
             moving.advance()
     assert waits == [0, 5] and not engine.waiting
+
+
+def test_a_cached_method_is_a_tool():
+    class Library:
+        def reset(self): ...
+
+        @functools.cache  # noqa: B019
+        def search(self, query: str) -> str:
+            """Searches.
+
+            Args:
+                query: What for.
+            """
+            return query
+
+    (schema,) = World(None, Library, timeout=1, max_output=1).schemas({})
+    assert schema["function"]["name"] == "search" and [*schema["function"]["parameters"]["properties"]] == ["query"]
