@@ -286,7 +286,10 @@ def test_a_gold_reply_counts_without_its_reasoning_and_tags(form, reward, right,
         (r"\frac{M}{M + m}", r"\frac{M}{m + M}", r"\frac{m}{M + m}"),
         (r"\Omega - \omega", r"-\omega + \Omega", r"\omega - \Omega"),
         (r"\text{Anna}", "anna", "Ann"),
+        (r"\frac{x^3}{3} + C", r"c + \frac{1}{3}x^3", r"\frac{x^3}{3} + k"),
+        ("X > 2", "2 < x", "x < 2"),
+        ("2R", "2r", "R + r"),
     ],
 )
-def test_a_capital_is_another_variable(gold, right, wrong):
+def test_case_counts_where_a_formula_has_both(gold, right, wrong):
     assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]

@@ -51,11 +51,20 @@ def equal(gold: str, answer: str) -> bool | None:
     if wanted is None or given is None:
         return None if wanted is not None else False
     try:
-        meant = _as_union(given) if isinstance(wanted, sympy.Union) else given
+        meant = _in_case_of(wanted, _as_union(given) if isinstance(wanted, sympy.Union) else given)
         is_equal = math_verify.verify(wanted, meant, allow_set_relation_comp=True, timeout_seconds=None)
         return is_equal and not leaves_work_undone(gold, wanted, answer, given)
     except Exception:  # sympy raises all kinds of errors on odd formulas, and math-verify counts them as wrong too.
         return False
+
+
+def _in_case_of(wanted: Any, given: Any) -> Any:
+    """`c` may stand for `C`, unless either formula has both."""
+    sides = [each.free_symbols for each in (wanted, given)]
+    theirs, own = ({str(symbol).lower(): symbol for symbol in symbols} for symbols in sides)
+    if len(theirs) + len(own) < sum(map(len, sides)):
+        return given
+    return given.xreplace({symbol: theirs[name] for name, symbol in own.items() if theirs.get(name, symbol) != symbol})
 
 
 def _as_union(parsed: Any) -> Any:
