@@ -42,6 +42,7 @@ FUNCTION_TESTS = {
     "an inherited TestCase": "import unittest\nclass Base(unittest.TestCase):\n  def setUp(self): self.b = 2\n"
     "class Even(Base):\n  def test_a(self): self.assertEqual(add(2, self.b), 4)\n"
     "class Mixin:\n  def test_b(self): self.assertEqual(add(1, self.b), 3)\nclass Odd(Mixin, Base): pass",
+    "entries that share a name": ["def test(): assert add(1, 2) == 3", "def test(): assert add(2, 2) == 4"],
     "a program that prints its failures": "def test_a(): assert add(2, 2) == 4\ndef test_b(): assert add(1, 2) == 3\n"
     "try:\n  test_a()\n  test_b()\nexcept AssertionError:\n  print('failed')",
     "APPS": json.dumps({"fn_name": "add", "inputs": [[2, 2], [1, 2]], "outputs": [[4], 3]}),

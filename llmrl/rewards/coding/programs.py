@@ -80,9 +80,22 @@ def _with_ancestors(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> lis
     return family
 
 
+def _used_names(statements: list[ast.stmt]) -> set[str]:
+    return {each.id for statement in statements for each in ast.walk(statement) if isinstance(each, ast.Name)}
+
+
+def _rename_hidden_tests(statements: list[ast.stmt]) -> None:
+    """The entries of a list may each define `test`, and the last would hide the others."""
+    used, later = _used_names(statements), set()
+    for node in reversed(statements):
+        if isinstance(node, _DEFINITIONS) and node.name not in used and "test" in node.name.lower():
+            node.name += f"_{len(later)}" * (node.name in later)
+            later.add(node.name)
+
+
 def _calls_of_tests(statements: list[ast.stmt], entry_point: str | None) -> Iterator[str]:
     """What unittest, pytest or HumanEval's harness would call. Left uncalled, such tests would pass any reply."""
-    used = {each.id for statement in statements for each in ast.walk(statement) if isinstance(each, ast.Name)}
+    used = _used_names(statements)
     # Its own calls of its tests prove nothing if it catches their failures.
     drivers = (each for each in statements if not getattr(each, "name", "").lower().startswith("test"))
     if any(_catches_failures(node) for each in drivers for node in ast.walk(each)):
@@ -154,6 +167,7 @@ def read_program(source: str, entry_point: str | None, helpers: str) -> Program:
     """`helpers` is the prompt's code. The tests get their own copy, so a reply gains nothing by redefining it."""
     try:
         statements = list(_flattened(parsed(source).body))
+        _rename_hidden_tests(statements)
         statements += parsed("\n".join(_calls_of_tests(statements, entry_point))).body
         steps = [(helpers, False), *_steps(statements)]
         whole = "\n".join(step for step, _ in steps if not step.startswith("from __future__"))
