@@ -206,11 +206,11 @@ class TrainingConfig(metaclass=Checked):
                 "num_minibatches, or set adaptive_kl_target to steer the KL to the starting policy.",
             ),
             (
-                self.epsilon_high is not None and self.trust_region in ("cispo", "none"),
+                self._chose_value("epsilon_high") and self.trust_region in ("cispo", "none"),
                 f"epsilon_high does nothing under trust_region={self.trust_region}. CISPO's cap is max_ratio.",
             ),
             (
-                self.normalizer_length is not None and self.normalizer != "constant",
+                self._chose_value("normalizer_length") and self.normalizer != "constant",
                 "normalizer_length needs normalizer=constant.",
             ),
             (
@@ -244,6 +244,9 @@ class TrainingConfig(metaclass=Checked):
         """Whether this option differs from what its default and any preset would make it."""
         preset = self.presets.get(getattr(self, "preset", ""), {})
         return getattr(self, name) != preset.get(name, getattr(type(self), name))
+
+    def _chose_value(self, name: str) -> bool:
+        return getattr(self, name) is not None and self.chose(name)
 
     @property
     def eval_length(self) -> int:

@@ -48,6 +48,14 @@ def test_given_options_win_over_a_preset_even_at_their_defaults():
     assert dataclasses.replace(config, seed=1).beta == 0
 
 
+@pytest.mark.parametrize(
+    "options", [{"preset": "rloo", "normalizer": "tokens"}, {"preset": "dapo", "trust_region": "none"}]
+)
+def test_a_presets_setting_that_a_given_option_leaves_idle_is_no_mistake(options):
+    config = GRPOConfig(**options)
+    assert GRPOConfig(**dataclasses.asdict(config)) == config
+
+
 @pytest.mark.parametrize("replace", [dataclasses.replace, copy.replace])
 @pytest.mark.parametrize(
     "before", [{}, {"seed": 1, "beta": 0.0}, {"preset": "gspo"}, {"preset": "dapo", "epsilon": 0.1}]
