@@ -119,3 +119,9 @@ def test_an_edited_card_is_kept(tmp_path):
     trainer.save_model(tmp_path / "own")
     trainer.save_model()
     assert (tmp_path / "own/README.md").read_text() == (tmp_path / "run/final/README.md.kept").read_text() == "Mine"
+
+
+def test_a_card_takes_no_prompt_for_a_path(tmp_path):
+    prompt = "/no_think Reply in <answer></answer> tags."
+    make_trainer(tmp_path, system_prompt=prompt).train()
+    assert prompt in (tmp_path / "final/README.md").read_text()
