@@ -150,6 +150,8 @@ class Identity:
             position = replace(position, beta=self.config.beta)
         if any(change.name.startswith(_SCORING) for change in changes):
             position = replace(position, baseline=None, best_reward=None)
+        if self.config.keep_best and not state.config.get("keep_best"):
+            position = replace(position, best_reward=None)  # That model was not kept.
         if any(change.name.startswith(("train_dataset", "reward_", "tools")) for change in changes):
             position = replace(position, ties={})
         return identity.with_unknowns_of(state), position, changes

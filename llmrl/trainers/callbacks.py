@@ -101,8 +101,12 @@ class Callbacks:
         self.call("on_evaluate", metrics=metrics)
         self._state.best_metric = best_reward
 
+    def asks(self, request: str) -> bool:
+        """Whether any rank's callbacks asked for this, such as "should_save"."""
+        return any(self._ranks.gather(lambda: getattr(self._control, request)))
+
     def take(self, request: str) -> bool:
-        """Whether any rank's callbacks asked for this, such as "should_save". Asking counts once."""
-        asked = getattr(self._control, request)
+        """As `asks`, but asking counts once."""
+        asked = self.asks(request)
         setattr(self._control, request, False)
-        return any(self._ranks.gather(lambda: asked))
+        return asked

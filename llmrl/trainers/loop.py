@@ -81,7 +81,7 @@ class Loop:
             self._evaluate(run)
 
         with self._supply(config.max_staleness) as supply:
-            while not self._is_finished(run.position) and not callbacks.take("should_training_stop"):
+            while not self._is_over(run):
                 self._step(run, supply)
 
         callbacks.end_epoch()
@@ -108,6 +108,9 @@ class Loop:
         if callbacks.take("should_evaluate") or run.is_due(config.eval_steps):
             self._evaluate(run)
         if callbacks.take("should_save") or run.is_due(config.save_steps):
+            # A step is saved once, and a run that goes on from here has to know of the closing evaluation.
+            if self._is_over(run):
+                self._evaluate(run)
             self._save_checkpoint(run)
 
     @contextmanager
@@ -213,6 +216,9 @@ class Loop:
             places = {ids: stream.random() for ids in dict.fromkeys(target.episode.prompt_key for target in targets)}
             order = sorted(targets, key=lambda target: (places[target.episode.prompt_key], stream.random()))
             yield from (order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count))
+
+    def _is_over(self, run: Run) -> bool:
+        return self._is_finished(run.position) or self.callbacks.asks("should_training_stop")
 
     def _is_finished(self, position: Position) -> bool:
         # Resampling uses up the epochs in fewer steps than planned.

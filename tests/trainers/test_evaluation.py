@@ -11,6 +11,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from llmrl.distributed.ranks import Ranks
 from llmrl.evaluation.results import Evaluation
 from llmrl.evaluation.statistics import change_interval, mean_interval, pass_at_k
+from llmrl.runs.files import read_manifest
 from llmrl.types import Episode, Group, Score, Task
 from tests.tiny import HELD_OUT, ROWS, low_ids, make_trainer, read_log, spied_run
 
@@ -97,6 +98,18 @@ def test_the_best_model_is_kept(tmp_path):
     assert torch.equal(best, second) and not torch.equal(best, last)
 
 
+@pytest.mark.parametrize(("keep_best", "best_step"), [(True, 2), (False, 3)])
+def test_a_finished_run_that_goes_on_has_its_best_model(tmp_path, keep_best, best_step):
+    def best_at_step_2(completion_ids, trainer_state):
+        return [reward + 10 * [0, 0, 2, 1][trainer_state.global_step] for reward in low_ids(completion_ids)]
+
+    options = {"rewards": best_at_step_2, "eval_dataset": HELD_OUT[:2], "save_steps": 2}
+    make_trainer(tmp_path, max_steps=2, keep_best=keep_best, **options).train()
+    make_trainer(tmp_path, max_steps=3, keep_best=True, **options).train(True)
+    assert [each["step"] for each in read_log(tmp_path, "evaluations")] == [0, 2, 3]
+    assert read_manifest(tmp_path / "best")["step"] == best_step
+
+
 def test_callbacks_see_every_hook_and_can_steer(tmp_path):
     events = []
 
@@ -112,7 +125,7 @@ def test_callbacks_see_every_hook_and_can_steer(tmp_path):
     spied_run(tmp_path, callbacks=[Steer()], max_steps=5, eval_dataset=HELD_OUT[:1])
     expected = (
         "init_end 0, train_begin 0, evaluate 0, epoch_begin 0, step_begin 0, pre_optimizer_step 0, optimizer_step 0, "
-        "step_end 1, log 1, save 1, epoch_end 1, evaluate 1, train_end 1"
+        "step_end 1, log 1, evaluate 1, save 1, epoch_end 1, train_end 1"
     )
     assert ", ".join(events) == expected
 
