@@ -13,11 +13,10 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from llmrl.config import GRPOConfig, PPOConfig, TrainingConfig
-from llmrl.config.mixture import is_mixture
 from llmrl.config.options import bad_values, declared_types, refuse, type_name, unknown_names
 from llmrl.errors import UsageError
 from llmrl.redaction import HIDDEN
-from llmrl.runs.settings_file import is_resolved
+from llmrl.runs.settings_file import Loader, is_resolved
 
 RewardSpec = str | dict[str, Any]
 Extra = dict[str, tuple[Any, str]]
@@ -63,7 +62,7 @@ def _read_yaml(path: str) -> dict[str, Any]:
     try:
         # A line pasted from a web page may have a no-break space after its colon.
         content = re.sub(rb"(?m)^(\w+:)\xc2\xa0", rb"\1 ", Path(path).read_bytes())
-        settings = yaml.safe_load(content) or {}
+        settings, with_exponents = yaml.safe_load(content) or {}, yaml.load(content, Loader)
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     if not isinstance(settings, dict):
@@ -73,7 +72,10 @@ def _read_yaml(path: str) -> dict[str, Any]:
             f"{path}: YAML takes the # in {cut[1].decode()} for the start of a comment. Put the text in single quotes, "
             "or the comment on a line of its own."
         )
-    return {str(name): value for name, value in settings.items()}
+    # An option's own type says whether 1e-5 is a number. What lies inside one has no type.
+    return {
+        str(name): with_exponents[name] if isinstance(value, dict | list) else value for name, value in settings.items()
+    }
 
 
 def _split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -99,8 +101,16 @@ def _text_or_null(value: Any) -> Any:
     return None if value == "null" else value
 
 
+# Where a dict's values have the type Any, the parser reads each text among them as YAML once more.
+_PARSED_AS: dict[Any, Any] = {
+    str | None: _text_or_null,
+    dict[str, Any] | None: dict | None,
+    INPUTS["train_dataset"][0]: list[str] | dict[str, dict] | str | None,
+}
+
+
 def _flag_names(flags: list[str]) -> list[str]:
-    return [match[1] for flag in flags if (match := re.match(r"--(\w[\w-]*)", flag)) and match[1] != "help"]
+    return [match[1] for flag in flags if (match := re.match(r"--(\w[^=\s]*)", flag)) and match[1] != "help"]
 
 
 def _grouped(flags: list[str], options: Extra) -> list[list[str]]:
@@ -136,6 +146,12 @@ def config_class_for(argv: list[str]) -> type[TrainingConfig]:
     settings, flags = _split_config(argv)
     only_ppo = {field.name for field in fields(PPOConfig)} - {field.name for field in fields(GRPOConfig)}
     return PPOConfig if only_ppo & {*settings, *_flag_names(flags)} else GRPOConfig
+
+
+def held_out_by_run(argv: list[str]) -> int | None:
+    """The `eval_size` of the run that wrote the file, whatever the flags say. None if no run did."""
+    settings, _ = _split_config(argv)
+    return (settings.get("eval_size") or 0) if is_resolved(settings) else None
 
 
 def parse(
@@ -186,7 +202,7 @@ def parse(
     for name, (kind, help) in options.items():
         bare: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool or name == "resume_from_checkpoint" else {}
         metavar = "VALUE" if name in own else re.sub(r" |\[.*\]", "", type_name(kind))
-        kind = _text_or_null if kind == str | None else kind
+        kind = _PARSED_AS.get(kind, kind)
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS, help=help, metavar=metavar, **bare)
 
     def read(method: Callable[..., Any], parts: list[Any]) -> dict[str, Any]:
@@ -200,9 +216,7 @@ def parse(
         return found
 
     typed = read(parser.parse_args, groups)
-    # The parser would read each text in a mixture as YAML once more, prompts included.
-    mixture = {"train_dataset": settings.pop("train_dataset")} if is_mixture(settings.get("train_dataset")) else {}
-    filed = read(parser.parse_object, [{name: value} for name, value in settings.items()]) | mixture
+    filed = read(parser.parse_object, [{name: value} for name, value in settings.items()])
     # A preset among the flags is a flag for each of its settings.
     presets = config_class.presets
     replaced = (

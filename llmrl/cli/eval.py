@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from llmrl.cli.arguments import TRAINING_ONLY, config_class_for, parse
+from llmrl.cli.arguments import TRAINING_ONLY, config_class_for, held_out_by_run, parse
 from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.errors import UsageError
 from llmrl.runs import settings_file
@@ -39,6 +39,7 @@ def main(argv: list[str]) -> None:
     given, config = parse("eval", DESCRIPTION, config_class_for(argv), OPTIONS, argv, paths_from=origin)
     baseline, output, *_ = map(given.pop, OPTIONS)
     given = {name: value for name, value in given.items() if name not in TRAINING_ONLY}
+    given["run_size"] = held_out_by_run(argv)
     quiet_loading()
     is_main = Ranks.join().is_main
     display, before = Display(enabled=is_main), None

@@ -18,6 +18,18 @@ _HEADER = "# Written by llmrl, checksum "
 _PATHS = "# Relative paths start from "
 
 
+class Loader(yaml.SafeLoader):
+    """Reads 1e-3 as a number, as YAML 1.2 does."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `Loader` would take for one."""
+
+
+for _kind in (Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+
+
 def _header(body: str) -> str:
     return f"{_HEADER}{hashlib.blake2b(body.encode(), digest_size=4).hexdigest()}"
 
@@ -72,7 +84,7 @@ def own_files(folder: Path) -> list[Path]:
 
 
 def _dumped(settings: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+    return yaml.dump(dict(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def write(folder: Path, settings: Mapping[str, Any]) -> None:

@@ -107,15 +107,16 @@ class Inputs:
             return "There is a picture, and teacher_model reads text alone."
         return NOT_WHEN_SHARDED if self.teacher and Ranks.join().shards else None
 
-    def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule | Mixture:
+    def schedule(self, train_dataset: Any, *, hold_out: bool, run_size: int | None = None) -> Schedule | Mixture:
         if not self._parts:
-            return self._sets[None].schedule(train_dataset, hold_out=hold_out)
+            return self._sets[None].schedule(train_dataset, hold_out=hold_out, run_size=run_size)
         schedules = {}
         for name, part in self._parts.items():
             rows, holds_out = part.inputs.get("train_dataset"), part.inputs.get("eval_dataset") is None
             if part.weight or holds_out:
+                size = None if "eval_size" in part.options else run_size
                 with naming(name):
-                    schedules[name] = self._sets[name].schedule(rows, hold_out=hold_out and holds_out)
+                    schedules[name] = self._sets[name].schedule(rows, hold_out=hold_out and holds_out, run_size=size)
         return Mixture(schedules, self._parts)
 
     def eval_tasks(

@@ -28,13 +28,22 @@ from llmrl.types import Episode
 
 
 def evaluate_model(
-    model: Any, config: TrainingConfig, train_dataset: Any = None, eval_dataset: Any = None, **arguments: Any
+    model: Any,
+    config: TrainingConfig,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    *,
+    run_size: int | None = None,
+    **arguments: Any,
 ) -> tuple[Evaluation, Decode]:
-    """On `eval_dataset` or, without one, on the rows that a run with this config holds out."""
+    """On `eval_dataset` or, without one, on the rows that a run with this config holds out.
+
+    `run_size` is that run's own `eval_size`, where this config's may differ.
+    """
     ranks = Ranks.join()
     inputs = Inputs(model, config, train_dataset=train_dataset, **arguments)
     holds_out = eval_dataset is None and (config.eval_size or is_mixture(train_dataset))
-    schedule = inputs.schedule(train_dataset, hold_out=True) if holds_out else None
+    schedule = inputs.schedule(train_dataset, hold_out=True, run_size=run_size) if holds_out else None
     if not (tasks := inputs.eval_tasks(eval_dataset, schedule)):
         raise UsageError("There is nothing to evaluate on. Give eval_dataset, or train_dataset and eval_size.")
     max_length = max(len(task.prompt_ids) for task in tasks) + config.eval_length

@@ -78,7 +78,8 @@ class TaskSet:
             picture_refusal="An agent's messages hold only text." if has_agent else self.reader.picture_refusal,
         )
 
-    def schedule(self, train_dataset: Any, *, hold_out: bool) -> Schedule:
+    def schedule(self, train_dataset: Any, *, hold_out: bool, run_size: int | None = None) -> Schedule:
+        """`run_size` is how many rows an earlier run held out. Another number would pick rows that it trained on."""
         if train_dataset is None and self._makes_tasks:
             train_dataset, hold_out = self._blank_rows, False
         if train_dataset is None:
@@ -86,6 +87,8 @@ class TaskSet:
         config = self.config
         rows, reader = self._open(train_dataset, "train_dataset", config.dataset_train_split, config.dataset_streaming)
         holdout = (config.eval_size or 0) if hold_out else 0
+        if holdout and run_size is not None and not (holdout := run_size):
+            raise UsageError(f"The run held out no rows of {reader.name}. Give eval_dataset.")
         if holdout:
             reader = replace(reader, max_completion_length=max(config.max_completion_length, config.eval_length))
         # A generator that draws from the global streams then holds out the same rows at each start.
@@ -108,7 +111,7 @@ class TaskSet:
         config = self.config
         if eval_dataset is None:
             if schedule is None or schedule.held_out or not (self._makes_tasks and config.eval_size):
-                return schedule.held_out if schedule else []
+                return schedule.held_out[: config.eval_size] if schedule else []
             eval_dataset = self._blank_rows
         rows, reader = self._open(eval_dataset, "eval_dataset", config.dataset_test_split, False)
         limit = None if whole and not is_stream(rows) else config.eval_size

@@ -14,6 +14,7 @@ from llmrl.cli import main
 from llmrl.cli.arguments import config_class_for, parse
 from llmrl.config import GRPOConfig, PPOConfig
 from llmrl.references import is_reference, resolve
+from llmrl.runs import settings_file
 from tests.tiny import read_log, relative_error, spied_run
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -76,6 +77,20 @@ def test_eval_takes_a_runs_folder_from_anywhere_and_keeps_every_reply(options, m
     assert "not a run's folder" in capsys.readouterr().err
 
 
+def test_eval_never_takes_trained_rows_for_held_out_ones(options, capsys):
+    def scored(*flags):
+        assert main(["eval", "run", "--output", "scores.json", *flags]) == 0
+        return [prompt["prompt"] for prompt in json.loads(Path("scores.json").read_text())["prompts"]]
+
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{number}?,007\n" for number in range(40)))
+    main(["grpo", *options, "--eval_size", "6"])
+    held_out = scored()
+    assert (scored("--eval_size", "3"), scored("--eval_size", "20")) == (held_out[:3], held_out)
+    main(["grpo", *options, "--overwrite_output_dir"])
+    assert main(["eval", "run", "--eval_size", "3"]) == 2
+    assert "held out no rows" in capsys.readouterr().err
+
+
 def test_eval_prints_and_writes_only_on_the_first_rank(options, monkeypatch, capsys):
     monkeypatch.setattr(
         "llmrl.cli.eval.Ranks", types.SimpleNamespace(join=lambda: types.SimpleNamespace(is_main=False))
@@ -124,6 +139,7 @@ def test_check(options, capsys, more, code, words):
     ("more", "words"),
     [
         (["--max_step", "1"], "Did you mean max_steps"),
+        (["--model_init_kwargs.revision", "main"], "Unknown option model_init_kwargs.revision"),
         (["--beta", "lots"], "beta must be float"),
         (["--beta=-1"], "at least 0"),
         (["--per_device_train_batch_size", "1"], "prompts_per_step"),
@@ -166,6 +182,20 @@ def test_a_pasted_no_break_space_parts_option_and_value(tmp_path):
 def test_text_options_stay_text(text):
     _, config = parse("grpo", "", GRPOConfig, {}, ["--system_prompt", text])
     assert config.system_prompt == text
+
+
+def test_values_inside_an_option_keep_their_types(tmp_path):
+    texts = {"revision": "1234567", "commit": "12e3456", "persona": "Role: tutor", "tools": "no"}
+    mixture = {"a": {"system_prompt": "Role: tutor"}}
+    flags = ["--chat_template_kwargs", json.dumps(texts), "--train_dataset", json.dumps(mixture)]
+    settings_file.write(tmp_path, {"chat_template_kwargs": texts, "train_dataset": mixture})
+    for argv in (flags, ["--config", str(tmp_path / "config.yaml")]):
+        given, config = parse("grpo", "", GRPOConfig, {}, argv)
+        assert (config.chat_template_kwargs, given["train_dataset"]) == (texts, mixture)
+
+    (tmp_path / "run.yaml").write_text("run_name: 1e-5\nreward_funcs: {name: near, args: {tolerance: 1e-3}}\n")
+    given, config = parse("grpo", "", GRPOConfig, {}, ["--config", str(tmp_path / "run.yaml")])
+    assert (config.run_name, given["reward_funcs"]["args"]) == ("1e-5", {"tolerance": 0.001})
 
 
 def test_help_and_typos_load_no_heavy_library():
