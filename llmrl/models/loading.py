@@ -17,7 +17,7 @@ from llmrl.models.adapters import merge_adapter, open_adapter
 from llmrl.models.internals import forget_loaded_names, skeleton
 from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.origin import Place, files_of_processor, read_processor_files, record_origin
-from llmrl.models.precision import cast_weights
+from llmrl.models.precision import cast_weights, with_usable_attention
 from llmrl.models.quantized import dequantizing_arguments, require_known_weights
 from llmrl.models.vision.processor import Processor, reads_pictures
 from llmrl.models.witness import WITNESS_FILE, check_witness, is_finer_than_bf16
@@ -158,7 +158,7 @@ class ModelSource:
             raise UsageError("The model is spread over several devices. Load it without device_map.")
         if not model.can_generate():
             raise UsageError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
-        model = model.to(device)
+        model = with_usable_attention(model.to(device), dtype)
         # Other arguments may change the model on purpose.
         if self._loaded is None and self._kwargs.keys() <= {*_HUB_KEYS, "dtype", "attn_implementation"}:
             check_witness(model, Path(self.name))
@@ -217,7 +217,7 @@ class ModelSource:
             raise UsageError(
                 f"A reward model must be a sequence classifier with a trained head, not {type(model).__name__}."
             )
-        return model.to(device)
+        return with_usable_attention(model.to(device), dtype)
 
     def _adapter_head(self) -> int | None:
         """The number of labels of a head that is stored with the adapter."""

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
 
 from llmrl.models.internals import fp32_pattern, skeleton
 from llmrl.models.names import plain_name
@@ -26,4 +28,13 @@ def cast_weights(model: Any, dtype: torch.dtype, *, at_random: bool = False) -> 
             own = torch.float32 if name in kept else dtype
             is_drawn = at_random and own == torch.bfloat16
             weight.data = rounded_at_random(name, weight.data) if is_drawn else weight.data.to(own)
+    return model
+
+
+def with_usable_attention(model: Any, dtype: torch.dtype) -> Any:
+    """In place, for a model that is also to compute in `dtype`. FlashAttention takes only half precision on a GPU."""
+    if torch.float32 in (dtype, model.dtype) or model.device.type == "cpu":
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and is_flash_attention_requested(part.config):
+                part.set_attn_implementation({"": part.get_correct_attn_implementation(None)})
     return model

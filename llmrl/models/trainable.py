@@ -10,6 +10,7 @@ lazy from peft import LoraConfig, get_peft_model
 from llmrl.errors import UsageError
 from llmrl.models.loading import ModelSource, without_wrapper
 from llmrl.models.lora_targets import default_targets
+from llmrl.models.precision import with_usable_attention
 from llmrl.models.quantized import is_quantized, keep_trainable, quantized_layers
 from llmrl.models.residual_lora import adopt_start, note_start
 from llmrl.models.vision.tower import tower_weights
@@ -90,4 +91,4 @@ def load_trainable(source: ModelSource, new_adapter: Any, seed: int, dtype: torc
     for weight in trainable.values() if all("lora_" in name for name in trainable) else model.parameters():
         if weight.is_floating_point() and not is_quantized(weight):
             weight.data = weight.data.float()
-    return model
+    return with_usable_attention(model, dtype)

@@ -3,6 +3,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from llmrl import UsageError
 from llmrl.models.loading import ModelSource
@@ -60,3 +61,18 @@ def test_overwriting_spares_the_base_of_a_loaded_model(tmp_path, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained("run/final")
     with pytest.raises(UsageError, match="would delete the model"):
         spied_run("run", model=model, use_peft=True, overwrite_output_dir=True)
+
+
+def test_a_model_with_flash_attention_is_saved_from_its_fp32_weights(tmp_path, monkeypatch, model_folder):
+    def flash(module, query, *others, **named):
+        assert query.dtype != torch.float32, "FlashAttention takes only half precision"
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, *others, **named)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flash_attention_2", flash)
+    monkeypatch.setattr(transformers.modeling_utils, "lazy_import_flash_attention", lambda *_: None)
+    monkeypatch.setattr(transformers.PreTrainedModel, "_flash_attn_can_dispatch", lambda *_, **__: True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16)
+    model.config._attn_implementation = "flash_attention_2"
+    spied_run(tmp_path, model=model, precision="bf16")
+    saved = ModelSource(tmp_path / "final").load(torch.float32, CPU)
+    assert relative_error(saved(IDS).logits, model(IDS).logits) < 1e-5
