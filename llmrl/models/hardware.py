@@ -16,7 +16,7 @@ _earlier_peaks: dict[torch.device, int] = {}
 
 
 def default_device() -> torch.device:
-    """A GPU also becomes the current one, where Triton launches its kernels whichever GPU holds their tensors."""
+    """A GPU also becomes the current one, which NCCL and any code that names no GPU then use."""
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
         return torch.device("cpu")
     if torch.cuda.is_available():

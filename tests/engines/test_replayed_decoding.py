@@ -3,7 +3,7 @@
 import gc
 import random
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from unittest.mock import MagicMock
 
 import pytest
@@ -19,7 +19,9 @@ from llmrl.engines.builtin.pool import Pool
 from llmrl.engines.builtin.portable import PortableLayout
 from llmrl.engines.drawing import draw
 from llmrl.engines.protocol import Request, Sampling
+from llmrl.models.attention.fused import FusedTreeLayout
 from llmrl.models.hardware import default_device
+from llmrl.types import Tree
 from tests.engines.test_engines import FEW_STOPS, PROMPTS, converse, generator_for, ids_of, sample, sampler_error
 from tests.models.test_fused_attention import CPU, KINDS
 from tests.recording import TapeRecorder, interpreted
@@ -116,6 +118,27 @@ def test_a_launched_process_runs_its_kernels_on_its_own_gpu(monkeypatch):
         patch.setattr(torch, "cuda", cuda)
         assert default_device() == torch.device("cuda", 1)
     cuda.set_device.assert_called_once_with(torch.device("cuda", 1))
+
+
+@interpreted
+def test_kernels_launch_on_their_tensors_gpu_from_any_thread(monkeypatch):
+    current, launches = [], []
+
+    @contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(
+        "triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: launches.append([*current])
+    )
+    kind, states = KINDS["plain"], torch.zeros(1, 1, 16)
+    checks.attended(FusedLayout.of, Pool({0: kind}, 16, torch.float32, CPU))
+    layout = FusedTreeLayout(Tree(torch.tensor([0]), torch.tensor([1])), CPU)
+    layout.attend(0, states[None], states, states, kind.scoring)
+    assert launches == [[CPU]] * 6
 
 
 @pytest.mark.parametrize("family", PACKED)

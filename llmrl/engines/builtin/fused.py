@@ -64,6 +64,11 @@ class FusedLayout:
         return cls(pool, Columns(*(part[: len(column)] for part, column in zip(parts, columns))), tile_tokens, pages)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        # Triton launches on the thread's current GPU, whichever holds the tensors.
+        with torch.cuda.device_of(query):
+            return self._launch(layer, query, key, value, scoring)
+
+    def _launch(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         pool, (_, sources, slots, *tiles) = self._pool, self._columns
         shape, group, *_ = pool.kinds[layer]
         tiling, addresses, tokens = Tiling.of(shape, pool.dtype), pool.addresses[layer], query.shape[1]

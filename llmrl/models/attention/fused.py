@@ -86,7 +86,9 @@ class FusedTreeLayout:
         settings = {"tokens": key.shape[1], "scale": scoring.scale, "HEADS": len(key), "GROUP": query.shape[2]}
         settings |= scoring.kernel_constants | tiling.dims | tiling.launch
         states = (each.transpose(0, 1).contiguous() for each in (query, key, value))
-        return _FusedAttention.apply(*states, scoring.sinks, self._blocks[kind], settings).transpose(0, 1)
+        # Triton launches on the thread's current GPU, which in a tool's thread is the first on every rank.
+        with torch.cuda.device_of(query):
+            return _FusedAttention.apply(*states, scoring.sinks, self._blocks[kind], settings).transpose(0, 1)
 
 
 class _FusedAttention(torch.autograd.Function):
