@@ -8,7 +8,7 @@ from typing import Any
 from llmrl.cli.arguments import TRAINING_ONLY, config_class_for, held_out_by_run, parse
 from llmrl.cli.training import RESUMING, quiet_loading
 from llmrl.errors import UsageError
-from llmrl.runs import settings_file
+from llmrl.runs import logs, settings_file
 lazy from llmrl.distributed.ranks import Ranks
 lazy from llmrl.reporting.display import Display
 lazy from llmrl.reporting.metrics import group_record
@@ -40,6 +40,8 @@ def main(argv: list[str]) -> None:
     baseline, output, *_ = map(given.pop, OPTIONS)
     given = {name: value for name, value in given.items() if name not in TRAINING_ONLY}
     given["run_size"] = held_out_by_run(argv)
+    for record in logs.records(run / "evaluations.jsonl") if run else ():
+        given["run_rows"] = record.get("rows")
     quiet_loading()
     is_main = Ranks.join().is_main
     display, before = Display(enabled=is_main), None

@@ -172,7 +172,8 @@ class Run:
         self.display.say("\n".join(evaluation.describe(title, position.baseline)))
 
         def record() -> None:
-            self._folder.append("evaluations", metrics | {"samples": evaluation.samples(self._decode)})
+            rows = [(group.task.dataset, group.task.row) for group in evaluation.groups]
+            self._folder.append("evaluations", metrics | {"rows": rows, "samples": evaluation.samples(self._decode)})
 
         reward, best = metrics["eval_reward"], position.best_reward
         self.evaluations.append(metrics)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sysconfig
+from annotationlib import Format
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -56,7 +57,8 @@ def _constructor_arguments(instance: Any) -> dict[str, Any]:
     """Those that it keeps under their own names. Its other attributes may be state, such as a count of calls."""
     kept = {name.lstrip("_"): value for name, value in getattr(instance, "__dict__", {}).items()}
     with suppress(TypeError, ValueError):
-        return {name: kept[name] for name in inspect.signature(type(instance)).parameters if name in kept}
+        names = inspect.signature(type(instance), annotation_format=Format.STRING).parameters
+        return {name: kept[name] for name in names if name in kept}
     return {}
 
 

@@ -56,7 +56,8 @@ def test_train_then_repeat_resume_evaluate_and_report(options, model_folder, cap
     assert main(["eval", "--config", "run/config.yaml", *scoring]) == 0
     scores = json.loads(Path("scores.json").read_text())
     scores["samples"] = scores.pop("prompts")
-    assert len(scores["samples"]) == 1 and {"step": 3, **scores} == read_log("run", "evaluations")[-1]
+    rows = [[None, sample["row"]] for sample in scores["samples"]]
+    assert len(rows) == 1 and {"step": 3, "rows": rows, **scores} == read_log("run", "evaluations")[-1]
     assert main(["report", "run", "again", "-o", "page.html"]) == 0
     assert read_log("run", "completions")[-1]["prompt"] in Path("page.html").read_text()
 
@@ -86,6 +87,9 @@ def test_eval_never_takes_trained_rows_for_held_out_ones(options, capsys):
     main(["grpo", *options, "--eval_size", "6"])
     held_out = scored()
     assert (scored("--eval_size", "3"), scored("--eval_size", "20")) == (held_out[:3], held_out)
+    Path("rows.csv").write_text(Path("rows.csv").read_text() + "40?,007\n")
+    assert main(["eval", "run"]) == 2
+    assert "no longer holds out the run's rows" in capsys.readouterr().err
     main(["grpo", *options, "--overwrite_output_dir"])
     assert main(["eval", "run", "--eval_size", "3"]) == 2
     assert "held out no rows" in capsys.readouterr().err

@@ -9,6 +9,7 @@ import pytest
 from llmrl import RewardModel, RunError, UsageError
 from llmrl.cli import main
 from llmrl.data.schedule import digest
+from llmrl.runs.user_code import outline
 from tests.tiny import HELD_OUT, ROWS, low_ids, make_classifier, make_model, make_trainer, read_log, save, spied_run
 
 
@@ -55,6 +56,14 @@ def test_a_rewards_arguments_count_and_its_state_does_not(tmp_path, make, what):
     with pytest.raises(UsageError, match=f"{what} is not the same.*--allow_changes reward_funcs"):
         resume(tmp_path, rewards=make(101))
     assert resume(tmp_path, rewards=used).state.global_step == 2
+
+
+def test_a_constructors_type_hint_may_name_what_only_a_type_checker_imports():
+    class Scaled:
+        def __init__(self, scale: Scale):  # noqa: F821
+            self.scale = scale
+
+    assert outline("scaled", Scaled(1), {}) != outline("scaled", Scaled(2), {})
 
 
 def test_a_cache_that_starts_empty_is_state_and_a_set_has_no_order(tmp_path):

@@ -86,7 +86,7 @@ def _used_names(statements: list[ast.stmt]) -> set[str]:
 
 def _rename_hidden_tests(statements: list[ast.stmt]) -> None:
     """The entries of a list may each define `test`, and the last would hide the others."""
-    used, later = _used_names(statements), set()
+    used, later = _used_names(statements), set[str]()
     for node in reversed(statements):
         if isinstance(node, _DEFINITIONS) and node.name not in used and "test" in node.name.lower():
             node.name += f"_{len(later)}" * (node.name in later)
