@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from llmrl.errors import UsageError
-from llmrl.models.deferred import readable
+from llmrl.models.deferred import is_deferred, readable
 from llmrl.models.internals import attention_implementation
 from llmrl.models.probe import context_length, probe_tokens
 from llmrl.models.rounding import sample_of
+
+logger = logging.getLogger("llmrl")
 
 WITNESS_FILE = "llmrl_witness.json"
 _TOKENS = 32
@@ -79,8 +82,14 @@ def _base_fingerprint(model: Any) -> str | None:
 def witness_of(model: Any, *, finer_than_bf16: bool) -> str:
     """For a model in slices, every rank must call this, and `check_witness`."""
     ids = probe_ids(model)
-    witness = _Witness(ids, _scores(model, ids).tolist(), _precision(model), _base_fingerprint(model), finer_than_bf16)
-    return json.dumps(witness._asdict())
+    try:
+        scores = _scores(model, ids).tolist()
+    except Exception as error:  # Training runs copies, so a kernel that refuses fp32 weights would first show here.
+        if is_deferred(model) and isinstance(error, torch.OutOfMemoryError):
+            raise  # The other ranks may be waiting to gather a weight.
+        logger.warning("The model is saved without log-probabilities to check it by, since its pass failed: %r", error)
+        ids, scores = ids[:1], []
+    return json.dumps(_Witness(ids, scores, _precision(model), _base_fingerprint(model), finer_than_bf16)._asdict())
 
 
 def _read(file: Path) -> _Witness:
@@ -99,6 +108,10 @@ def is_finer_than_bf16(file: Path | None) -> bool:
     return file is not None and file.is_file() and _read(file).finer_than_bf16
 
 
+def has_logprobs(folder: Path) -> bool:
+    return (folder / WITNESS_FILE).is_file() and bool(_read(folder / WITNESS_FILE).logprobs)
+
+
 def check_witness(model: Any, folder: Path) -> float | None:
     """How far `model` is from the one that was saved in `folder`, or None if that left no log-probabilities."""
     file = folder / WITNESS_FILE
@@ -113,6 +126,8 @@ def check_witness(model: Any, folder: Path) -> float | None:
             f"The adapter in {folder} was trained on other weights than its base, {adapter.base_model_name_or_path}, "
             f"has now. Restore that base. {advice}"
         )
+    if not expected:
+        return None
     fits = max(ids) < model.config.get_text_config().vocab_size
     gap = float((_scores(model, ids) - torch.tensor(expected)).abs().median()) if fits else torch.inf
     if not gap <= tolerance:

@@ -10,7 +10,7 @@ from llmrl.models.adapters import merge_adapter
 from llmrl.models.loading import ModelSource
 from llmrl.models.precision import cast_weights
 from llmrl.models.saving import save_pretrained
-from llmrl.models.witness import WITNESS_FILE, own_logprobs, probe_ids, witness_of
+from llmrl.models.witness import WITNESS_FILE, has_logprobs, own_logprobs, probe_ids, witness_of
 from llmrl.runs.files import find_damage, holds_model, read_manifest, whole_or_nothing
 from llmrl.runs.folder import RunFolder, step_of
 from llmrl.runs.state import STATE_FILE, State
@@ -83,4 +83,4 @@ def export(source: Path, destination: Path, dtype: str = "float32", *, trust_rem
         if not change <= _TOLERANCE[dtype]:
             raise RunError(f"The merged model's log-probabilities differ by {change:.2g}, so nothing was written.")
         (folder / WITNESS_FILE).write_text(witness_of(reopened, finer_than_bf16=is_finer and dtype == "float32"))
-    return Exported(source, _step(source), change, (source / WITNESS_FILE).exists(), damaged)
+    return Exported(source, _step(source), change, has_logprobs(source), damaged)

@@ -42,6 +42,20 @@ def test_export_takes_the_newest_weights_and_names_their_step(tmp_path, capsys):
             export(run / damaged, tmp_path / "never")
 
 
+def test_a_kernel_that_refuses_fp32_costs_no_save(tmp_path, caplog):
+    def only_half(module, inputs):
+        assert inputs[0].dtype != torch.float32, "use bfloat16"
+
+    model = make_model()
+    model.model.norm.register_forward_pre_hook(only_half)
+    trainer, _ = spied_run(tmp_path / "run", model=model, precision="bf16", save_steps=1)
+    assert "use bfloat16" in caplog.text and not export(tmp_path / "run", tmp_path / "out").is_witnessed
+    assert torch.equal(weights_of(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), weights_of(trainer.model))
+    resumed = make_trainer(tmp_path / "run", precision="bf16", save_steps=1, max_steps=2)
+    resumed.train(True)
+    assert resumed.state.global_step == 2
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("change", ["another model", "a close relative", "its config"])
 def test_an_adapter_on_a_replaced_base_is_refused(tmp_path, precision, change):
