@@ -19,6 +19,7 @@ _SHAREGPT_ROLES = {
     "gpt": "assistant",
     "chatgpt": "assistant",
     "model": "assistant",
+    "function_call": "assistant",
     "observation": "tool",
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
@@ -89,6 +90,10 @@ def as_prompt(value: Any) -> Prompt:
     prompt = [_message(turn) for turn in value] if isinstance(value, list | tuple) else value
     if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(is_message, prompt)))) or not prompt:
         raise UsageError(f"A prompt must be text, or messages with a role and content, not {value!r:.80}.")
+    for turn in prompt if isinstance(prompt, list) else ():
+        # Templates would print "None", or the "nan" that pandas has for an empty cell.
+        if turn["role"] in ("system", "user") and ((content := turn.get("content")) is None or content != content):
+            raise UsageError(f"A {turn['role']} message has no content: {turn!r:.80}.")
     return prompt
 
 

@@ -102,6 +102,18 @@ def test_sharegpts_system_column(read):
     )
 
 
+def test_sharegpts_closing_function_call_is_gold_and_stays_out_of_the_prompt(read):
+    call = '{"name": "clock", "arguments": {}}'
+    row = {"conversations": [{"from": "human", "value": "Time?"}, {"from": "function_call", "value": call}]}
+    assert read([row]) == read([{"messages": turns("Time?", call)}])
+
+
+@pytest.mark.parametrize("content", [None, float("nan")])
+def test_a_question_without_content_is_an_error(read, content):
+    with pytest.raises(UsageError, match="row 1: A user message has no content"):
+        read([{"messages": turns(content, "4")}])
+
+
 def test_a_chat_is_no_field_of_a_template(read):
     with pytest.raises(UsageError, match="'messages' holds a chat"):
         read([LAYOUTS["fine-tuning"](*PAIRS[0])], prompt_template="Solve: {messages}")
