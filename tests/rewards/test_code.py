@@ -86,6 +86,15 @@ def test_pairs_of_input_and_output(tests):
     assert scores([program.format("a + b"), program.format("a * b")], tests, partial_credit=True) == [1, 0.5]
 
 
+def test_input_with_windows_line_ends_is_read_as_plain_lines():
+    assert scores(["print(len(input()))"], {"input": ["ab\r\n"], "output": ["2\r\n"]}) == [1]
+
+
+def test_each_pair_may_name_the_function():
+    tests = {"test_cases": [{"fn_name": "add", "input": [1, 2], "output": [3]}]}
+    assert scores(["def add(a, b): return a + b", "print(3)"], tests) == [1, 0]
+
+
 def test_output_must_be_whole_and_the_program_must_not_fail():
     assert scores(["print(3)", "print(3); print(4)", "print(3); 1 / 0", "exit()"], [["", "3"]]) == [1, 0, 0, 0]
 

@@ -71,7 +71,7 @@ def _as_text(value: Any) -> str:
         return "\n".join(map(_as_text, value))
     if not isinstance(value, str | int | float):
         raise UnusableTests(f"{value!r:.60} is no text to read or print")
-    return str(value)
+    return str(value).replace("\r\n", "\n")  # Codeforces' tests have CRLF, and `input()` would keep the CR.
 
 
 def _calls(pairs: list[tuple[Any, Any]], function: str, *, may_be_wrapped: bool) -> str:
@@ -112,6 +112,7 @@ def read_suite(cell: Any, entry_point: Any, starter: Starter) -> Suite:
     pairs = [_pair(entry) for entry in tests]
     is_text = all(isinstance(value, str) for pair in pairs for value in pair)
     first = tests[0] if isinstance(tests[0], dict) else {}
+    fn_name = fn_name or first.get("fn_name")
     says_stdin = "stdin" in first or first.get("testtype") == "stdin"
     called = fn_name or (None if says_stdin else named if is_text else function)
     if called:
