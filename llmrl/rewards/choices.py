@@ -9,14 +9,17 @@ from llmrl.rewards.replies import ANSWER_PHRASE, boxes, last_tagged
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]*+|\\boxed|[*$(){}\[\]\\\"'`]")
 _MARK = re.compile(
-    rf"{ANSWER_PHRASE}|(?i:\b(?:(?:correct|right|best|my|final) (?:option|choice|one)(?: is\b:?| ?:)"
+    r"(?i:(?!(?:(?<=other )|(?<=incorrect )|(?<=wrong ))answers))"  # These head the options that were not picked.
+    rf"(?:故选|答案选|{ANSWER_PHRASE})|(?im:^#*+ ?answer *+$)|(?i:\b(?:answer to (?:the|this|your) question is\b"
+    r"|(?:correct|right|best|my|final|most (?:appropriate|accurate|likely)) (?:option|choice|one)(?: is\b:?| ?:)"
     r"|I(?:'ll| will| would)? (?:choose|pick|select|go with)\b))"
 )
 _MARK_AFTER = re.compile(r"\)? is (?:correct|right|the (?:correct |right |best |final )?(?:answer|option|choice))\b")
-_OPENING = re.compile(r"(?i:[\s:#>\-]|option|choice|letter|\w+ly\b,?|therefore,?|thus,?)*+")
+_OPENING = re.compile(r"(?i:[\s:#>\-✅✔✓👉\ufe0f]|option|choice|letter|\w+ly\b,?|therefore,?|thus,?)*+")
 # "A dog" and "I think" start with words, not options.
 _AFTER_AN_OPTION = "or|and|is|because|since|as|but|seems|which|with|for|in|here|based|due"
 _NOT_A_WORD = rf"(?![AI] (?!(?:{_AFTER_AN_OPTION})\b)[a-z]|I['\u2019])"
+_EXPLANATION = re.compile(r"(?im)^[# ]*+(?:explanation|here.s why)\b")
 _LABEL = re.compile(r"[).:\]]")
 _COMMENT = re.compile(r"\S? (?:is|are|was|and|would|does|has)\b|[^\n]*?\b(?:wrong|incorrect|not|false)\b")
 
@@ -35,13 +38,18 @@ def picked_options(reply: str, letters: str, prompt: str = "", *, cut: bool = Fa
     if cut and (option := lone_option(reply, letters)):
         return [option]
     text = reply.replace("**", "")
+    if (marked := marked_options(text, letters, cut=cut)) is not None:
+        return marked
+    return [] if cut else _unmarked_options(text, letters, prompt)
+
+
+def marked_options(text: str, letters: str, *, cut: bool = False) -> list[str] | None:
+    """The options in the last box or after the last phrase such as `the answer is`. None if there is neither."""
     boxed = commitment.last_list(text, [box for box in boxes(text, cut=cut) if _opening_options(box.value, letters)])
     prose = commitment.finished_sentences(text) if cut else text
     if stated := _stated_options(prose, letters, start=boxed[-1].end if boxed else 0):
         return stated
-    if boxed:
-        return _boxed_options(text, boxed, letters)
-    return [] if cut else _unmarked_options(text, letters, prompt)
+    return _boxed_options(text, boxed, letters) if boxed else None
 
 
 def _boxed_options(text: str, boxed: list[Mention], letters: str) -> list[str]:
@@ -82,8 +90,10 @@ def _unmarked_options(text: str, letters: str, prompt: str) -> list[str]:
     if named := [mention for mention in asserted if _MARK_AFTER.match(after(text, mention))]:
         listed = commitment.last_list(text, undenied[: undenied.index(named[-1]) + 1])
         return [mention.value for mention in named + listed]
-    # A reply that goes through the options line by line has not picked the first.
-    opening_lines = sum(bool(_opening_options(line, letters)) for line in text.splitlines())
+    # A reply that goes through the options line by line has not picked the first, unless it does so to explain it.
+    head, *explanations = _EXPLANATION.split(text)
+    lines = (head if len(explanations) == 1 else text).splitlines()
+    opening_lines = sum(bool(_opening_options(line, letters)) for line in lines)
     if opening_lines == 1 and (options := _opening_options(text, letters)):
         return options
     # A small letter anywhere else is too often a word or a variable.

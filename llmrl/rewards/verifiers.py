@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llmrl.errors import UsageError
-from llmrl.rewards.choices import lone_option, picked_options
+from llmrl.rewards.choices import lone_option, marked_options, picked_options
 from llmrl.rewards.maths.gold import read_gold
 from llmrl.rewards.maths.grading import MathGrader
 from llmrl.rewards.options import require_positive
@@ -129,10 +129,13 @@ def _gold_texts(gold: Any) -> list[str]:
 
 
 def _gold_options(gold: Any, letters: str) -> set[str]:
-    text = str(gold).strip()
+    text = str(gold).replace("**", "").strip()
     if re.fullmatch(r"\d{1,3}(?:\.0)?", text):
         index = text.removesuffix(".0")
         return set(lone_option(index, letters) or letters[int(index) : int(index) + 1])
+    # A worked solution may open with an option that it rules out.
+    if marked := set(marked_options(text, letters) or ()):
+        return marked if len(marked) == 1 else set()
     labelled = re.match(r"\(?(\w)[.):] ", text)
     return set(lone_option(labelled[1] if labelled else text, letters) or "")
 

@@ -201,6 +201,29 @@ def test_multiple_choice(reply, picked):
     assert multiple_choice_reward([reply] * 10, list("ABCDEFGHIJ")) == [letter == picked for letter in "ABCDEFGHIJ"]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "A is a river.\n\n**Answer:** ✅ **B. Paris**",
+        "A. Rome\nC. Oslo\n\n### Answer\n\n**B**",
+        "A. Rome\nB. Paris\n\nThe most appropriate choice is B.",
+        "A. Rome\nB. Paris\n\nThe answer to this question is B.",
+        "A项错误。故选B。",
+        "The answer is B.\n\nWhy not the other answers:\n* **A. Rome:** It lies in Italy.",
+        "Answer: B\n\nIncorrect answers:\nA) Rome",
+        "**B. Paris**\n\n**Explanation:**\n* **A. Rome** lies in Italy.\n* **C. Oslo** lies in Norway.",
+    ],
+)
+def test_a_choice_stands_among_comments_on_the_other_options(reply):
+    assert multiple_choice_reward([reply] * 3, list("ABC")) == [0, 1, 0]
+
+
+def test_a_worked_solution_serves_as_the_gold_option():
+    golds = ["The answer is B.", r"So \boxed{B}", "**B. Paris**", "A. Rome lies in Italy.\nAnswer: B"]
+    assert multiple_choice_reward(["B"] * 4 + ["A"] * 4, golds * 2) == [1] * 4 + [0] * 4
+    assert multiple_choice_reward(["B", "B"], ["The answers are B and C.", "Hepatitis B"]) == [None, None]
+
+
 def test_multiple_choice_gold_answers():
     scores, logged = graded(multiple_choice_reward, ["B"] * 7 + ["Hmm"], ["(b)", 1, 0, "1", "Paris", -1, None, "B"])
     assert scores == [1, 1, 0, 1, None, None, None, 0]
@@ -292,4 +315,23 @@ def test_a_gold_reply_counts_without_its_reasoning_and_tags(form, reward, right,
     ],
 )
 def test_case_counts_where_a_formula_has_both(gold, right, wrong):
+    assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("1,2,2", "2, 1, 2", "1,1,2"),
+        ("1,2,2", "2, 2, 1, 2, 2, 1", "1, 2"),
+        ("x = 1, y = 2, z = 2", "1, 2, 2", "1, 1, 2"),
+        ("(1, 2, 2)", "1, 2, 2", "1, 1, 2"),
+        ("x_{1} = 1, x_{2} = 3", r"x = 3 \text{ or } x = 1", "x_1 = 3, x_2 = 1"),
+        ("x = 1, x = 3", "x_1 = 3, x_2 = 1", "y_1 = 3, y_2 = 1"),
+        ("C", r"\textbf{(C)}\ 12", r"\textbf{(C)}\ 12, \textbf{(D)}\ 13"),
+        (r"\text{(C)}", r"\text{C. } 12", r"\text{D. } 12"),
+        (r"So it is $\boxed{\textbf{(C) }12}$.", "C", "D"),
+        (r"\textbf{(C)}\ 12", "12", r"\textbf{(C)}\ 13"),
+    ],
+)
+def test_repeated_values_numbered_roots_and_lettered_options(gold, right, wrong):
     assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]

@@ -11,7 +11,7 @@ from typing import Any
 from llmrl.rewards.commitment import last_list
 from llmrl.rewards.maths.answers import Expected, formulas, stated_answers
 from llmrl.rewards.maths.notation import has_words, spelling, tidy, unwrap
-from llmrl.rewards.maths.values import Value, read_values
+from llmrl.rewards.maths.values import Value, option_letter, read_values
 from llmrl.rewards.replies import boxes
 
 _MISSING = {"", "NA", "N/A", "NaN", "nan", "null", "None"}
@@ -39,7 +39,7 @@ def _read(entries: tuple[str, ...], written: str) -> Gold:
     answers = [_answer(text) for text in texts]
     answer = ", ".join(found or text for found, text in zip(answers, texts))
     values = tuple(read_values(answer)) if all(answers) else ()
-    spellings = {spelling(answer), spelling(tidy(written))}
+    spellings = {spelling(answer), spelling(tidy(written)), option_letter(answer) if len(values) == 1 else ""}
     is_number = len(values) == 1 and values[0].number is not None and not values[0].is_equation
     is_text = not is_number and has_words(re.sub(r"\\text[a-z]*+ ?\{", "", answer))
     return Gold(written.strip(), values, Expected(frozenset(spellings - {""}), is_number, is_text))

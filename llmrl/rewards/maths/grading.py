@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from llmrl.rewards.maths.answers import final_answers, formulas
@@ -10,7 +11,7 @@ from llmrl.rewards.maths.notation import spelling, tidy
 from llmrl.rewards.maths.numbers import Number, rounds_to, same_number, with_e_notation
 from llmrl.rewards.maths.process import LatexComparer
 from llmrl.rewards.maths.units import units_conflict
-from llmrl.rewards.maths.values import NAME, Value, read_values
+from llmrl.rewards.maths.values import NAME, Value, option_letter, read_values
 from llmrl.rewards.verdicts import Verdict
 
 _LATEX = LatexComparer()
@@ -32,26 +33,32 @@ class MathGrader:
             return Verdict.RIGHT
         if not gold.values:
             return Verdict.UNREADABLE_GOLD
-        guesses = list(dict.fromkeys(value for answer in answers for value in read_values(answer, gold.values[0])))
+        guesses = [value for answer in answers for value in read_values(answer, gold.values[0])]
         if not guesses:
             return Verdict.UNPARSED
+        letter = option_letter(answers[0]) if len(set(guesses)) == 1 else ""
+        if letter and [spelling(value.whole) for value in gold.values] == [letter]:
+            return Verdict.RIGHT
         verdict = self._compare_lists(gold.values, guesses)
         return Verdict.WRONG if verdict is Verdict.RIGHT and _copies_question(gold, guesses, prompt) else verdict
 
-    def _compare_lists(self, golds: Sequence[Value], guesses: Sequence[Value]) -> Verdict:
-        gold = golds[0]
-        if joined := _as_collection(guesses, like=golds):
+    def _compare_lists(self, golds: Sequence[Value], listed: Sequence[Value]) -> Verdict:
+        gold, guesses = golds[0], list(dict.fromkeys(listed))
+        # A repeat only says a value again, unless the gold has a place for it, as `(1, 2, 2)` has.
+        if joined := _as_collection(listed if len(listed) == gold.latex.count(",") + 1 else guesses, like=golds):
             return self._compare_latex(gold.latex, joined)
         if joined := _as_collection(golds, like=guesses):
             return self._compare_latex(joined, guesses[0].latex)
         if len(golds) > 1:
             unmatched = set(golds)
-            for guess in guesses:
-                matched = {gold for gold in golds if self._compare(gold, guess) is Verdict.RIGHT}
+            given: Counter[str] = Counter()
+            for guess, count in Counter(listed).items():
+                matched = [gold for gold in golds if self._compare(gold, guess) is Verdict.RIGHT]
                 if not matched:
                     return self._compare(gold, guess)
-                unmatched -= matched
-            return Verdict.WRONG if unmatched else Verdict.RIGHT
+                unmatched -= set(matched)
+                given.update(dict.fromkeys((gold.latex for gold in matched), count))
+            return Verdict.of(not unmatched and _has_repeats_of(golds, given))
         # In `1/3 or 0.33`, the second only says the first again.
         distinct = [guess for guess in guesses if not _is_estimate(guess, gold)] or guesses
         verdicts = (self._compare(gold, guess) for guess in distinct)
@@ -61,7 +68,7 @@ class MathGrader:
         if units_conflict(gold.unit, guess.unit) or _is_other_time(gold, guess) or re.search(r"\bnot\b", guess.left):
             return Verdict.WRONG
         # `f(x) = 2x` may be answered with `y = 2x`, but `x = 5` not with `y = 5`.
-        is_renamed = gold.left and guess.left and spelling(gold.left) != spelling(guess.left)
+        is_renamed = gold.left and guess.left and not _is_same_name(gold.left, guess.left)
         if gold.is_equation or (is_renamed and not ("(" in gold.left and NAME.fullmatch(guess.left))):
             return self._compare_latex(gold.whole, guess.whole)
         if gold.number and guess.number:
@@ -88,6 +95,18 @@ def _as_collection(values: Sequence[Value], like: Sequence[Value]) -> str | None
     if re.search(r"\\\{|\\cup", like[0].latex):
         return rf"\{{{listed}\}}"
     return f"({listed})" if re.fullmatch(r"\(.*,.*\)", like[0].latex) else None
+
+
+def _has_repeats_of(golds: Sequence[Value], given: Counter[str]) -> bool:
+    """`1, 2, 2` is not `1, 1, 2`. Shares are compared, since either side may say its whole list twice."""
+    wanted = Counter(gold.latex for gold in golds)
+    return len(wanted) == len(golds) or len({given[latex] / count for latex, count in wanted.items()}) == 1
+
+
+def _is_same_name(first: str, second: str) -> bool:
+    """Roots may be numbered or not: `x_1` is `x`, but not `x_2`."""
+    short, long = sorted(map(spelling, (first, second)), key=len)
+    return short in (long, re.sub(r"_\d\Z", "", long))
 
 
 def _readings(gold: Value, wanted: Number, guess: Value, given: Number) -> list[tuple[Number, Number]]:

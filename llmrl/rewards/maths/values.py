@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from llmrl.rewards.maths.notation import items, split_outside_brackets, unwrap
+from llmrl.rewards.maths.notation import TEXT_COMMAND, items, split_outside_brackets, unwrap
 from llmrl.rewards.maths.numbers import Number, read_number
 from llmrl.rewards.maths.units import split_unit
 
@@ -37,6 +37,13 @@ def read_values(latex: str, like: Value | None = None) -> list[Value]:
     latex = unwrap(latex)
     label = _LABEL.match(latex)
     return [_read_value(item, like) for item in items(latex[label.end() :] if label else latex)]
+
+
+def option_letter(latex: str) -> str:
+    """The `c` of `\\textbf{(C) } 18`, in small letters as `spelling` has it. Empty if another option is named too."""
+    plain = re.sub(rf"{TEXT_COMMAND}|[{{}}]", " ", unwrap(latex)).strip()
+    label = re.match(r"\(([A-E])\)|([A-E])[.:)] ++(?![A-Za-z])", plain)  # `E. coli` has none.
+    return (label[1] or label[2]).lower() if label and not re.search(r"\b[A-E]\b", plain[label.end() :]) else ""
 
 
 def _read_value(latex: str, like: Value | None) -> Value:
