@@ -50,10 +50,18 @@ def _difference(original: Any, copies: dict[int, Any]) -> str | None:
         copied = getattr(copies.get(id(original), original), "__dict__", {}).get(name)
         if isinstance(value, int | float | str) and repr(copied) != repr(value):
             return f"copying changes {kind.__name__}.{name}"
-        # Functions are shared, not copied, so every copy's would read the original's state.
-        if inspect.isfunction(value) and _reads_original(value, copies):
-            return f"the function {kind.__name__}.{name} refers to the original"
+    # Functions are shared, not copied, so every copy's would read the original's state.
+    for function in _functions(original):
+        if _reads_original(function, copies):
+            return f"the function {function.__qualname__} refers to the original"
     return None
+
+
+def _functions(holder: Any) -> list[Any]:
+    """Those among its items or attributes. Tuples are searched too, since deepcopy lists none that it can share."""
+    held = holder if isinstance(holder, dict | list | tuple) else getattr(holder, "__dict__", {})
+    items = held.values() if isinstance(held, dict) else held
+    return [*filter(inspect.isfunction, items), *[*_functions(item) for item in items if isinstance(item, tuple)]]
 
 
 def _reads_original(function: Any, copies: dict[int, Any]) -> bool:
@@ -61,4 +69,6 @@ def _reads_original(function: Any, copies: dict[int, Any]) -> bool:
         return False  # but for AddRenderObservation's, its wrappers' functions read only the spaces
     variables = inspect.getclosurevars(function)
     captured = [*variables.nonlocals.values(), *variables.globals.values(), *(function.__defaults__ or ())]
-    return any(isinstance(each, gym.Env) and id(each) in copies for each in captured)
+    owners = [each.__self__ for each in captured if inspect.ismethod(each)]
+    owners += [each for each in captured if isinstance(each, gym.Env) or each is variables.nonlocals.get("self")]
+    return any(id(each) in copies for each in owners)

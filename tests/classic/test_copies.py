@@ -45,6 +45,11 @@ class Forgetful:
         return {"friction": 1.0}
 
 
+class Simulator:
+    def __init__(self):
+        self.readings = [("friction", lambda: self.friction)]
+
+
 def lever(kind=Lever, **attributes):
     env = kind()
     vars(env).update(paying=1, **attributes)
@@ -56,6 +61,18 @@ def with_a_reward_that_reads_the_original():
     return wrappers.TransformReward(env, lambda reward: reward * env.paying)
 
 
+def with_a_table_of_moves():
+    env = lever()
+    env.moves = {0: lambda: env.paying}
+    return env
+
+
+def with_a_reward_that_calls_the_original():
+    env = lever()
+    render = env.render
+    return wrappers.TransformReward(env, lambda reward: reward + render().sum())
+
+
 UNCOPYABLE = {
     "rebuilt": lambda: lever(Rebuilt),
     "rebuilt and wrapped": lambda: wrappers.ClipReward(lever(Rebuilt), 0, 1),
@@ -65,6 +82,9 @@ UNCOPYABLE = {
     "lock": lambda: lever(lock=threading.Lock()),
     "pixels": lambda: wrappers.AddRenderObservation(lever()),
     "closure": with_a_reward_that_reads_the_original,
+    "closure in a table": with_a_table_of_moves,
+    "closure over a method": with_a_reward_that_calls_the_original,
+    "closure in a part": lambda: lever(simulator=Simulator()),
 }
 
 
