@@ -56,9 +56,9 @@ class Spaces:
     def state(self, observation: Any) -> int:
         """A discrete observation's row in a table."""
         try:
-            if isinstance(observation, tuple):
-                return int(np.ravel_multi_index(observation, self.observation_shape))
-            if 0 <= observation < self.observation_size:
+            if isinstance(observation, tuple | list) or getattr(observation, "ndim", 0) > 0:
+                return int(np.ravel_multi_index(tuple(observation), self.observation_shape))
+            if 0 <= observation < self.observation_size and observation == int(observation):
                 return int(observation)
         except TypeError, ValueError:
             pass

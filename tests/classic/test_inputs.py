@@ -96,6 +96,7 @@ def test_rewards_that_are_not_finite(learn):
     [
         (classic.q_learning, "FrozenLake-v1", -1, "not one of the space's 16 states"),
         (classic.td_zero, "FrozenLake-v1", math.inf, "not one of the space's 16 states"),
+        (classic.q_learning, "FrozenLake-v1", 0.5, "not one of the space's 16 states"),
         (classic.sarsa, "Blackjack-v1", (40, 1, 0), "not one of the space's 32 x 11 x 2 states"),
         (classic.ppo, "FrozenLake-v1", 16, "not one of the space's 16 states"),
         (classic.ppo, "CartPole-v1", [0.0], "has 1 numbers, but its space has 4"),
@@ -104,6 +105,13 @@ def test_rewards_that_are_not_finite(learn):
 def test_observations_outside_their_space(learn, name, observation, message):
     with pytest.raises(RunError, match=message):
         learn(gym.wrappers.TransformObservation(gym.make(name), lambda _: observation, None))
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_tuple_observation_may_be_any_sequence_that_its_space_contains(kind):
+    env = gym.wrappers.TransformObservation(gym.make("Blackjack-v1"), kind, None)
+    given, plain = (classic.td_zero(each, classic.TDConfig(episodes=20)) for each in (env, "Blackjack-v1"))
+    assert given.values.tolist() == plain.values.tolist()
 
 
 def test_saved_policies_are_guarded(tmp_path):
