@@ -181,6 +181,8 @@ def _sizes(transitions: tuple[int, ...], rewards: tuple[int, ...]) -> tuple[int,
 
 def _state_mask(terminal: ArrayLike, states: int) -> np.ndarray:
     mask = np.zeros(states, dtype=bool)
+    if states > 2 and np.shape(terminal) == (states,) and np.isin(terminal, [0, 1]).all():
+        terminal = np.asarray(terminal, dtype=bool)  # as indices, [0, 0, 1] would end states 0 and 1
     try:
         mask[np.asarray(terminal) if np.size(terminal) else []] = True
     except IndexError as error:

@@ -97,6 +97,16 @@ def test_free_detours_do_not_trap_the_policy_at_gamma_1(plan):
 
 
 @planners
+def test_a_free_loop_beats_a_costly_way_out_at_gamma_1(plan):
+    # States 0 and 1 can pass the turn to each other for ever. State 2's free move leads to a state that has none.
+    mdp = deterministic([[4, 1], [4, 0], [3, 4], [4, 4], [4, 4]], [[-2, 0], [-2, 0], [0, -1], [-3, -3], [0, 0]])
+    result = plan(mdp, gamma=1)
+    assert result.values == pytest.approx([0, 0, -1, -3, 0])
+    assert exact_values(mdp, result.policy, 1) == pytest.approx(result.values)
+    assert plan(deterministic([[0, 0]], [[-1, 0]]), gamma=1).policy.act(0) == 1
+
+
+@planners
 def test_an_absorbing_state_need_not_be_marked_terminal(plan):
     mdp = deterministic([[0, 1], [0, 2], [2, 2]], [[-1, -1], [-1, -1], [0, 0]])
     assert plan(mdp, gamma=1).values == pytest.approx([-2, -1, 0])
@@ -141,6 +151,12 @@ def test_sampling_an_mdp_agrees_with_solving_it(small_mdp):
     result = classic.policy_evaluation(small_mdp, PlanningConfig(gamma=1))
     returns = classic.evaluate(result.policy, small_mdp, episodes=3000, sample=True)
     assert returns.mean() == pytest.approx(small_mdp.start @ result.values, abs=4 * returns.std() / 3000**0.5)
+
+
+@pytest.mark.parametrize("terminal", [[3], [False, False, False, True], [0, 0, 0, 1], np.eye(4)[3]])
+def test_a_mask_of_zeros_and_ones_is_not_read_as_indices(terminal):
+    mdp = deterministic([[1], [2], [3], [3]], np.ones((4, 1)), terminal=terminal)
+    assert exact_values(mdp, None, 0.5) == pytest.approx([1.75, 1.5, 1, 0])
 
 
 def test_rewards_may_depend_on_the_next_state():

@@ -15,6 +15,7 @@ from llmrl.classic.tabular.termination import (
     distances_to_end,
     idle_states,
     require_bounded_rewards,
+    starting_actions,
     terminating_actions,
 )
 from llmrl.errors import RunError, UsageError
@@ -70,12 +71,11 @@ def policy_evaluation(
 def policy_iteration(
     env: EnvLike, config: PolicyIterationConfig = PolicyIterationConfig(), *, progress: Progress | None = None
 ) -> TabularResult:
-    """Evaluate the policy, make it greedy, repeat. At gamma 1 the first policy is one that terminates."""
+    """Evaluate the policy, make it greedy, repeat. At gamma 1 the first policy terminates or idles."""
     mdp, history = make_mdp(env), History(progress)
     gamma = gamma_for(mdp, config, predicts=False)
     values, states = np.zeros(mdp.num_states), np.arange(mdp.num_states)
-    everything = np.ones_like(mdp.can_terminate)
-    actions = terminating_actions(mdp, everything) if gamma == 1 else mdp.expected_rewards.argmax(-1)
+    actions = starting_actions(mdp) if gamma == 1 else mdp.expected_rewards.argmax(-1)
     while True:
         values = _evaluate(mdp, actions, values, gamma, config.evaluation_sweeps)
         q = action_values(mdp, values, gamma)
@@ -95,7 +95,7 @@ def value_iteration(
     mdp, history = make_mdp(env), History(progress)
     gamma = gamma_for(mdp, config, predicts=False)
     if gamma == 1:
-        distances_to_end(mdp, np.ones_like(mdp.can_terminate))
+        starting_actions(mdp)  # an error if some state can neither end nor idle
     values = np.zeros(mdp.num_states)
     while True:
         q = action_values(mdp, values, gamma)

@@ -34,6 +34,17 @@ def terminating_actions(mdp: MDP, allowed: np.ndarray) -> np.ndarray:
     return np.where(allowed, chance, -1).argmax(-1)
 
 
+def starting_actions(mdp: MDP) -> np.ndarray:
+    """[states]: actions that idle wherever that can go on for ever, and otherwise reach an end.
+
+    A free loop ties with whichever way out is taken, however costly, so improving a policy would never find it.
+    """
+    free = mdp.expected_rewards == 0
+    while (leaving := free & (mdp.transitions @ ~free.any(-1) > 0).reshape(free.shape)).any():
+        free &= ~leaving
+    return terminating_actions(mdp, free | ~free.any(-1, keepdims=True))
+
+
 def require_bounded_rewards(mdp: MDP, policy: np.ndarray, horizon: int) -> None:
     """An error if the policy stays for ever among states that all gain over the next `horizon` steps."""
     transitions, rewards = mdp.under(policy)
