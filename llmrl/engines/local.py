@@ -8,6 +8,7 @@ from torch import nn
 from llmrl.engines.builtin.engine import BuiltinEngine
 from llmrl.engines.plain import PlainEngine
 from llmrl.engines.protocol import Engine
+from llmrl.models.hub_kernels import choose_hub_kernels
 from llmrl.models.network import Network, rebuild
 
 
@@ -19,6 +20,7 @@ def local_engine(
 ) -> Engine:
     """An engine with modules of its own around `weights` or the policy's, which are on `device` whenever it runs."""
     view = Network(rebuild(policy.model, (weights or {}).get), policy.traits, policy.sight)
+    choose_hub_kernels(view.model, for_training=False)
     engine = (PlainEngine if policy.traits.plain_reason else BuiltinEngine)(view, device, max_cache_tokens)
     view.move_buffers(device)
     return engine

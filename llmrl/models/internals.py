@@ -48,6 +48,13 @@ def recompile_limit(count: int) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=count)
 
 
+def uncompiled(given: Any) -> Any:
+    """The module or function that torch.compile was given. Any other is its own."""
+    if isinstance(given, nn.Module):
+        return given._modules.get("_orig_mod", given)
+    return torch._dynamo.eval_frame.innermost_fn(given)
+
+
 class AfterEachOperator(TorchDispatchMode):
     """Within the block, `observe` gets every operator's arguments and result, in backward passes too."""
 
@@ -119,6 +126,11 @@ def layer_class_names(model: Any) -> set[str]:
 
 def attention_implementation(model: Any) -> str:
     return model.config._attn_implementation
+
+
+def keep_kernels_in_any_mode(model: Any) -> None:
+    """`train` and `eval` then leave its hub kernels as they are."""
+    model._use_kernels = False
 
 
 def with_original_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,11 +14,13 @@ lazy from peft import load_peft_weights
 
 from llmrl.errors import UsageError
 from llmrl.models.adapters import merge_adapter, open_adapter
+from llmrl.models.hub_kernels import moved_to
 from llmrl.models.internals import forget_loaded_names, skeleton
 from llmrl.models.names import PEFT_PREFIX
 from llmrl.models.origin import Place, files_of_processor, read_processor_files, record_origin
 from llmrl.models.precision import cast_weights, with_usable_attention
 from llmrl.models.quantized import dequantizing_arguments, require_known_weights
+from llmrl.models.unwrapping import unwrapped
 from llmrl.models.vision.processor import Processor, reads_pictures
 from llmrl.models.witness import WITNESS_FILE, check_witness, is_finer_than_bf16
 
@@ -58,11 +60,12 @@ class ModelSource:
             raise UsageError("No model was given. Set model to a hub name or a folder.")
         self._kwargs = dict(init_kwargs or {})
         self._hub_kwargs = {key: self._kwargs[key] for key in _HUB_KEYS if key in self._kwargs}
-        self._loaded = model if isinstance(model, torch.nn.Module) else None
+        self._loaded = unwrapped(model) if isinstance(model, torch.nn.Module) else None
         self._base: str | None = None
         self._processor_files: dict[str, bytes] = {}
         self._processor: Processor | None = None
         if self._loaded is not None:
+            model = self._loaded
             if self._kwargs.keys() - {"trust_remote_code"}:
                 raise UsageError("model_init_kwargs has no effect on a model that is already loaded.")
             if hasattr(model, "peft_config") and not hasattr(model, "get_base_model"):
@@ -158,7 +161,7 @@ class ModelSource:
             raise UsageError("The model is spread over several devices. Load it without device_map.")
         if not model.can_generate():
             raise UsageError(f"{type(model).__name__} is not a causal language model. Use AutoModelForCausalLM.")
-        model = with_usable_attention(model.to(device), dtype)
+        model = with_usable_attention(moved_to(model, device), dtype)
         # Other arguments may change the model on purpose.
         if self._loaded is None and self._kwargs.keys() <= {*_HUB_KEYS, "dtype", "attn_implementation"}:
             check_witness(model, Path(self.name))
@@ -217,7 +220,7 @@ class ModelSource:
             raise UsageError(
                 f"A reward model must be a sequence classifier with a trained head, not {type(model).__name__}."
             )
-        return with_usable_attention(model.to(device), dtype)
+        return with_usable_attention(moved_to(model, device), dtype)
 
     def _adapter_head(self) -> int | None:
         """The number of labels of a head that is stored with the adapter."""

@@ -24,6 +24,7 @@ from llmrl.models.fast.mlp import use_lean_mlps
 from llmrl.models.fast.norms import use_lean_norms
 from llmrl.models.hardware import upload
 from llmrl.models.heads import ValueHead, logit_blocks, token_logprobs
+from llmrl.models.hub_kernels import choose_hub_kernels
 from llmrl.models.internals import layer_class_names
 from llmrl.models.precision import fp32_names
 from llmrl.models.probe import Traits, adopt
@@ -84,7 +85,8 @@ class Network(nn.Module):
                 return weight
             return nn.Parameter(weight.detach().to(dtype), weight.requires_grad)
 
-        private = rebuild(model, cast)
+        private, is_policy = rebuild(model, cast), any(weight.requires_grad for weight in model.parameters())
+        choose_hub_kernels(private, for_training=is_policy)
         compute_in(private, dtype)
         use_lean_loras(private)
         traits = adopt(private, dtype, max_length)
@@ -97,7 +99,6 @@ class Network(nn.Module):
             return cls(private, traits)
         if traits.plain_reason and processor.has_read_pictures:
             raise plain_path_refusal(traits)
-        is_policy = any(weight.requires_grad for weight in model.parameters())
         return cls(private, traits, Sight(processor, is_policy=is_policy))
 
     def fork(self, role: Literal["reference", "critic"]) -> Network:
@@ -193,6 +194,11 @@ class Network(nn.Module):
         self, batch: Batch, *, temperature: float = 1.0, with_entropy: bool = False, value_head_only: bool = False
     ) -> Outputs:
         """With `value_head_only`, there are no log-probabilities and no gradient reaches the trunk."""
+        if torch.is_autocast_enabled(kind := self.device.type) and torch.get_autocast_dtype(kind) != self.dtype:
+            raise UsageError(
+                "torch.autocast is set to another precision than the run's, and can hide updates behind its cached "
+                "casts. Call llmrl outside it, and set precision."
+            )
         with torch.set_grad_enabled(torch.is_grad_enabled() and not value_head_only):
             hidden = self.hidden(batch)
             logprobs = entropies = None

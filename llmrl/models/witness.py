@@ -48,7 +48,8 @@ def own_logprobs(model: Any, ids: list[int]) -> Tensor:
     try:
         if is_capped:
             model.set_attn_implementation("eager")
-        logits = model.eval()(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+        with torch.autocast(model.device.type, enabled=False):
+            logits = model.eval()(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
     finally:
         if is_capped:
             model.set_attn_implementation(own)

@@ -1,12 +1,18 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from llmrl import UsageError
 from llmrl.models.loading import ModelSource
+from llmrl.models.network import Network
+from llmrl.models.saving import save_pretrained
+from llmrl.types import Batch, Tree
 from tests.tiny import make_config, make_model, make_trainer, relative_error, save, spied_run
 
 IDS, CPU = torch.tensor([[5, 60, 7, 80]]), torch.device("cpu")
@@ -76,3 +82,57 @@ def test_a_model_with_flash_attention_is_saved_from_its_fp32_weights(tmp_path, m
     spied_run(tmp_path, model=model, precision="bf16")
     saved = ModelSource(tmp_path / "final").load(torch.float32, CPU)
     assert relative_error(saved(IDS).logits, model(IDS).logits) < 1e-5
+
+
+def compiled_layers(model):
+    model.model.layers = torch.nn.ModuleList(map(torch.compile, model.model.layers))
+    return model
+
+
+def compiled_forwards(model):
+    for layer in model.model.layers:
+        layer.mlp.forward = torch.compile(layer.mlp.forward)
+    return model
+
+
+def prepared_for_bf16(model):
+    accelerator = Accelerator()
+    accelerator.native_amp = True
+    with mock.patch("accelerate.accelerator.get_mixed_precision_context_manager", lambda *_: torch.autocast("cpu")):
+        return accelerator.prepare_model(model)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, compiled_layers, compiled_forwards, prepared_for_bf16])
+@torch.compiler.set_stance("force_eager")
+def test_a_wrapped_model_is_copied_and_saved_as_the_bare_one(tmp_path, model_folder, wrap):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    expected = model(IDS).logits
+    model = ModelSource(wrap(model)).load(torch.float32, CPU)
+    reference = Network.of(model, torch.float32).fork("reference").model
+    save_pretrained(model, tmp_path)
+    with torch.no_grad():
+        model.model.layers[0].mlp.down_proj.weight.zero_()
+    reference.set_attn_implementation("eager")
+    for other in (reference, ModelSource(tmp_path).load(torch.float32, CPU)):
+        assert relative_error(other(IDS).logits, expected) < 1e-5
+
+
+def test_a_forward_pass_that_a_copy_would_share_is_refused():
+    model = make_model()
+    own = model.model.layers[1].mlp.forward
+    model.model.layers[1].mlp.forward = lambda inputs: own(inputs)
+    with pytest.raises(UsageError, match=r"model\.layers\.1\.mlp"):
+        ModelSource(model)
+
+
+def test_the_callers_autocast_does_not_reach_the_witness(tmp_path):
+    with torch.autocast("cpu"):
+        spied_run(tmp_path, precision="bf16")
+    ModelSource(tmp_path / "final").load(torch.float32, CPU)
+
+
+def test_autocast_to_another_precision_is_refused(tmp_path):
+    trainer = make_trainer(tmp_path)
+    batch = Batch(IDS, Tree(torch.arange(4), torch.full((4,), 4)), torch.arange(3), IDS[0, 1:])
+    with torch.autocast("cpu"), pytest.raises(UsageError, match="autocast"):
+        trainer.session.networks.policy(batch)

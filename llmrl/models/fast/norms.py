@@ -49,7 +49,10 @@ def _is_plain_rms_norm(module: Any) -> bool:
     if module.weight.dim() != 1 or len(inspect.signature(module.forward).parameters) != 1:
         return False
     weight, inputs = torch.rand(2, len(module.weight), generator=torch.Generator().manual_seed(0))
-    actual = torch.func.functional_call(module, {"weight": weight}, inputs[None, None])
+    try:
+        actual = torch.func.functional_call(module, {"weight": weight}, inputs[None, None])
+    except ValueError, RuntimeError:  # A fused one, such as Liger's, takes no tensors from the host.
+        return False
     return torch.allclose(actual, torch.rms_norm(inputs, weight.shape, weight, module.variance_epsilon))
 
 
