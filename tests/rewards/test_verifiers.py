@@ -335,3 +335,24 @@ def test_case_counts_where_a_formula_has_both(gold, right, wrong):
 )
 def test_repeated_values_numbered_roots_and_lettered_options(gold, right, wrong):
     assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("BCAD", r"\text{BCAD}", "ABCD"),
+        (r"\text{BCAD}", "BCAD", "ABCD"),
+        ("(1, 2)", "1, 2", r"\{1, 2\}"),
+        ("a = 2, b = 3", "2, 3", "3, 2"),
+        ("a = 2, b = 3", "b = 3, a = 2", "a = 3, b = 2"),
+        ("x_1 = 2, x_2 = 3", "3, 2", "3, 3"),
+        ("xyz", "zyx", "xy"),
+    ],
+)
+def test_order_counts_where_it_has_a_meaning(gold, right, wrong):
+    assert math_reward([rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"], [gold] * 2) == [1, 0]
+
+
+def test_bold_maths_is_read():
+    replies = [rf"\boxed{{\boldsymbol{{{value}}}}}" for value in ("18", "19", r"\frac{1}{2}", "x + 1")]
+    assert math_reward(replies, ["18", "18", "0.5", "1 + x"]) == [1, 0, 1, 1]

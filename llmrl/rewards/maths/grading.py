@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llmrl.rewards.maths.answers import final_answers, formulas
 from llmrl.rewards.maths.gold import Gold
-from llmrl.rewards.maths.notation import spelling, tidy
+from llmrl.rewards.maths.notation import TEXT_COMMAND, spelling, tidy
 from llmrl.rewards.maths.numbers import Number, rounds_to, same_number, with_e_notation
 from llmrl.rewards.maths.process import LatexComparer
 from llmrl.rewards.maths.units import units_conflict
@@ -49,6 +49,8 @@ class MathGrader:
             return self._compare_latex(gold.latex, joined)
         if joined := _as_collection(golds, like=guesses):
             return self._compare_latex(joined, guesses[0].latex)
+        if len(golds) == len(listed) and _are_unknowns(golds) and not any(guess.left for guess in listed):
+            return Verdict.of(all(verdict is Verdict.RIGHT for verdict in map(self._compare, golds, listed)))
         if len(golds) > 1:
             unmatched = set(golds)
             given: Counter[str] = Counter()
@@ -75,6 +77,8 @@ class MathGrader:
             return Verdict.of(any(same_number(*pair) for pair in _readings(gold, gold.number, guess, guess.number)))
         if spelling(gold.latex) == spelling(guess.latex):
             return Verdict.RIGHT
+        if _has_lost_order(gold.latex, guess.latex):
+            return Verdict.WRONG
         verdict = self._compare_latex(gold.latex, guess.latex)
         # Whatever else equals a plain number is arithmetic that remains to be done.
         return Verdict.WRONG if gold.number and verdict is Verdict.RIGHT else verdict
@@ -95,6 +99,18 @@ def _as_collection(values: Sequence[Value], like: Sequence[Value]) -> str | None
     if re.search(r"\\\{|\\cup", like[0].latex):
         return rf"\{{{listed}\}}"
     return f"({listed})" if re.fullmatch(r"\(.*,.*\)", like[0].latex) else None
+
+
+def _are_unknowns(golds: Sequence[Value]) -> bool:
+    """As in `a = 2, b = 3`, whose values come in that order if they are not named. Roots have none."""
+    names = {spelling(gold.left).partition("_")[0] for gold in golds if NAME.fullmatch(gold.left)}
+    return len(names) == len(golds) > 1
+
+
+def _has_lost_order(gold: str, guess: str) -> bool:
+    """math-verify takes the ordering `BCAD` for a product, and the set `\\{1, 2\\}` for the pair `(1, 2)`."""
+    is_set = re.fullmatch(r"\\\{[^(\[<>]*+", guess) and not re.search(r"\\[lg]e|\\in\b", guess)
+    return bool(re.fullmatch(rf"(?:{TEXT_COMMAND} ?\{{)?[A-Z]{{3,}}+\}}?", gold) or (is_set and gold.startswith("(")))
 
 
 def _has_repeats_of(golds: Sequence[Value], given: Counter[str]) -> bool:

@@ -75,6 +75,7 @@ _REWRITES: list[_Rewrite] = [
     (re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\\ )(?=\d{3}(?!\d))"), ","),
     (re.compile(r"(\\\\)|\\[,;: ]|~"), lambda match: match[1] or " "),
     (re.compile(r"\\!|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])\.?"), ""),
+    (re.compile(r"\\(?:boldsymbol|bm) ?\{((?:[^{}]|\{[^{}]*+\})*+)\}"), r" \1"),
     (re.compile(r"[ \t]{2,}+"), " "),
     (re.compile(r"\{([^{}\\]*+)\\over ([^{}]*+)\}"), r"{\\frac{\1}{\2}}"),
     (re.compile(r"\\[dtc](frac|binom)"), r"\\\1"),
