@@ -69,7 +69,9 @@ def _scores(model: Any, ids: list[int]) -> Tensor:
 def _precision(model: Any) -> str:
     if getattr(model, "is_quantized", False):
         return "quantized"
-    return "half" if any(weight.dtype.itemsize == 2 for weight in model.parameters()) else "fp32"
+    # TF32 rounds the inputs of each product to fp16's digits.
+    is_rounded = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "half" if is_rounded or any(weight.dtype.itemsize == 2 for weight in model.parameters()) else "fp32"
 
 
 def _base_fingerprint(model: Any) -> str | None:

@@ -12,6 +12,7 @@ from llmrl import UsageError
 from llmrl.models.loading import ModelSource
 from llmrl.models.network import Network
 from llmrl.models.saving import save_pretrained
+from llmrl.models.witness import WITNESS_FILE, check_witness, witness_of
 from llmrl.types import Batch, Tree
 from tests.tiny import make_config, make_model, make_trainer, relative_error, save, spied_run
 
@@ -136,3 +137,11 @@ def test_autocast_to_another_precision_is_refused(tmp_path):
     batch = Batch(IDS, Tree(torch.arange(4), torch.full((4,), 4)), torch.arange(3), IDS[0, 1:])
     with torch.autocast("cpu"), pytest.raises(UsageError, match="autocast"):
         trainer.session.networks.policy(batch)
+
+
+def test_a_witness_allows_for_tf32(tmp_path, monkeypatch):
+    model = make_model()
+    with monkeypatch.context() as patch, model.lm_head.register_forward_hook(lambda *call: call[-1] * 1.01):
+        patch.setattr(torch.backends.cuda, "matmul", mock.Mock(fp32_precision="tf32"))
+        (tmp_path / WITNESS_FILE).write_text(witness_of(model, finer_than_bf16=False))
+    assert check_witness(model, tmp_path) > 5e-3
