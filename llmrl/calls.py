@@ -46,10 +46,16 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except NameError:  # A type hint names something that is imported only under TYPE_CHECKING.
+        return inspect.signature(function, annotation_format=Format.STRING)
+
+
 def declared_arguments(function: Callable[..., Any]) -> tuple[dict[str, bool], bool]:
     """Each named parameter with whether it is required, and whether any other keyword is accepted."""
-    # A type hint may name something that is imported only under TYPE_CHECKING.
-    parameters = inspect.signature(function, annotation_format=Format.STRING).parameters.values()
+    parameters = signature_of(function).parameters.values()
     named = {
         parameter.name: parameter.default is parameter.empty
         for parameter in parameters

@@ -3,13 +3,13 @@
 import ast
 import inspect
 import sysconfig
-from annotationlib import Format
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llmrl.calls import signature_of
 from llmrl.data.schedule import digest
 from llmrl.redaction import redacted, scrubbed
 
@@ -57,8 +57,7 @@ def _constructor_arguments(instance: Any) -> dict[str, Any]:
     """Those that it keeps under their own names. Its other attributes may be state, such as a count of calls."""
     kept = {name.lstrip("_"): value for name, value in getattr(instance, "__dict__", {}).items()}
     with suppress(TypeError, ValueError):
-        names = inspect.signature(type(instance), annotation_format=Format.STRING).parameters
-        return {name: kept[name] for name in names if name in kept}
+        return {name: kept[name] for name in signature_of(type(instance)).parameters if name in kept}
     return {}
 
 

@@ -56,6 +56,14 @@ def test_training_does_not_differentiate_kernels_for_inference(tmp_path, hub, fa
     assert relative_error(episode.logprobs, own_logprobs(make_model(family), episode)) < 1e-3
 
 
+def test_an_adapters_copies_keep_their_kernels_for_training(model_folder, tmp_path, hub):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    trainer, actual = spied_run(tmp_path / "with", "ppo", model=model, use_peft=True, critic="separate", max_steps=2)
+    _, expected = spied_run(tmp_path / "without", "ppo", use_peft=True, critic="separate", max_steps=2)
+    assert max(map(relative_error, actual.gradients, expected.gradients)) < 1e-3
+    assert all(kernels_of(network) == {ForTraining} for network in trainer.session.networks.trained.values())
+
+
 def test_kernels_stay_behind_when_a_model_leaves_their_device(model_folder, hub):
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
     assert kernels_of(model)
