@@ -87,8 +87,10 @@ class TaskSet:
         config = self.config
         rows, reader = self._open(train_dataset, "train_dataset", config.dataset_train_split, config.dataset_streaming)
         holdout = (config.eval_size or 0) if hold_out else 0
-        if holdout and run_size is not None and not (holdout := run_size):
-            raise UsageError(f"The run held out no rows of {reader.name}. Give eval_dataset.")
+        if holdout and run_size is not None:
+            if not run_size:
+                raise UsageError(f"The run held out no rows of {reader.name}. Give eval_dataset.")
+            holdout = run_size
         if holdout:
             reader = replace(reader, max_completion_length=max(config.max_completion_length, config.eval_length))
         # A generator that draws from the global streams then holds out the same rows at each start.

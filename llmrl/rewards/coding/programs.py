@@ -89,7 +89,8 @@ def _rename_hidden_tests(statements: list[ast.stmt]) -> None:
     used, later = _used_names(statements), set[str]()
     for node in reversed(statements):
         if isinstance(node, _DEFINITIONS) and node.name not in used and "test" in node.name.lower():
-            node.name += f"_{len(later)}" * (node.name in later)
+            if node.name in later:
+                node.name += f"_{len(later)}"
             later.add(node.name)
 
 
@@ -106,8 +107,8 @@ def _calls_of_tests(statements: list[ast.stmt], entry_point: str | None) -> Iter
             family = _with_ancestors(node, classes)
             classes[node.name] = node
             is_unittest = any(ast.unparse(base).endswith("TestCase") for each in family for base in each.bases)
-            members = [*each.body for each in reversed(family)]
-            tests = {each.name: each for each in members if isinstance(each, _FUNCTIONS) and each.name[:4] == "test"}
+            methods = (each for member in reversed(family) for each in member.body if isinstance(each, _FUNCTIONS))
+            tests = {each.name: each for each in methods if each.name.startswith("test")}
             for method in tests.values():
                 if is_unittest:
                     suite = f"unittest.TestSuite([{node.name}({method.name!r})])"
