@@ -30,7 +30,7 @@ _IN_TEXT = re.compile(
     rf"|((?<![\w-])(?i:{_SHORT_NAME})['\"]? ?[:=] ?['\"]?){_KEY_LIKE}"
 )
 # The model reads these, and every logged prompt shows them.
-_PROMPT_TEXT = ("system_prompt", "prompt_template", "stop_strings")
+PROMPT_TEXT = ("system_prompt", "prompt_template", "stop_strings")
 _MIN_REMEMBERED = 6
 _seen: set[str] = set()  # so that they can be found in any message, such as a server's
 
@@ -64,7 +64,7 @@ def redacted(value: Any, *, drop: bool = False) -> Any:
     secrets = {name: item for name, item in value.items() if is_secret(name, item)}
     _seen.update(text for item in secrets.values() for text in _texts(item) if len(text) >= _MIN_REMEMBERED)
     kept = {
-        name: HIDDEN if name in secrets else item if name in _PROMPT_TEXT else redacted(item, drop=drop)
+        name: HIDDEN if name in secrets else item if name in PROMPT_TEXT else redacted(item, drop=drop)
         for name, item in value.items()
         if not (drop and name in secrets)
     }

@@ -122,6 +122,8 @@ def _grouped(flags: list[str], options: Extra) -> list[list[str]]:
         groups[-1].append(flag)
     joined = []
     for flag, *values in groups:
+        if flag == "--stop_strings" and len(values) == 1 and re.fullmatch(r"\[/?\w+\]", text := values[0]):
+            raise UsageError(f"--stop_strings {text} may be a list or a text. Write '[\"{text}\"]' or {text[1:-1]}.")
         kinds = type_name(options.get(flag[2:], (str,))[0]).split(" | ")
         bare = (
             len(values) == 1 and "str" not in kinds and values[0] != "null" and not re.fullmatch(r"\[.*\]", values[0])

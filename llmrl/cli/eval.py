@@ -40,8 +40,7 @@ def main(argv: list[str]) -> None:
     baseline, output, *_ = map(given.pop, OPTIONS)
     given = {name: value for name, value in given.items() if name not in TRAINING_ONLY}
     given["run_size"] = held_out_by_run(argv)
-    for record in logs.records(run / "evaluations.jsonl") if run else ():
-        given["run_rows"] = record.get("rows")
+    given["run_rows"] = logs.held_out_rows(run) if run else None
     quiet_loading()
     is_main = Ranks.join().is_main
     display, before = Display(enabled=is_main), None

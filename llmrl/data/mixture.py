@@ -29,6 +29,7 @@ class Mixture:
         # An epoch is as many tasks as there are rows in all. Small datasets of great weight repeat within it.
         self.epoch_size = None if None in sizes else sum(filter(None, sizes))
         self.has_epochs = any(sizes)
+        self.held_out_rows = [*schedule.held_out_rows for schedule in schedules.values()]
         self.name = next((name for name, size in zip(self._names, sizes) if size is None), "The mixture")
 
     def leave_out(self, eval_tasks: Iterable[Task]) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
@@ -23,6 +23,8 @@ CHECKED_ROWS, _CHECKED_PICTURES = 10_000, 256
 _READ_AT_ONCE = 500
 _UNREPEATABLE = "different on every pass"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+HeldOutRow = tuple[str | None, int, str]  # the dataset's name in a mixture, the row's number and its prompt's digest
 
 
 def is_stream(dataset: Any) -> bool:
@@ -73,6 +75,13 @@ def _picture_key(task: Task) -> str:
     return "".join(shown.picture.digest for shown in task.pictures)
 
 
+def _rows_at(dataset: Any, numbers: list[int]) -> list[NumberedRow]:
+    """Those that exist. A stream's numbers start at 1 and have no gaps."""
+    if is_stream(dataset):
+        return list(zip(numbers, dataset)) if numbers else []
+    return [(number, dataset[number - 1]) for number in numbers if number <= len(dataset)]
+
+
 def read_tasks(dataset: Any, reader: TaskReader, limit: int | None) -> list[Task]:
     """The first `limit` rows, in order."""
     if limit is None and is_stream(dataset):
@@ -94,9 +103,13 @@ class Schedule:
         seed: int,
         shuffle: bool,
         holdout: int = 0,
+        run_rows: Collection[HeldOutRow] = (),
         prompts_are_tasks: bool = True,
     ) -> None:
-        """`prompts_are_tasks` is false where an environment makes different tasks of one prompt."""
+        """`run_rows` stay held out if they are still in their places, whatever the length and `holdout` are by now.
+
+        `prompts_are_tasks` is false where an environment makes different tasks of one prompt.
+        """
         self._dataset, self.reader, self._seed, self._shuffle = dataset, reader, seed, shuffle
         self._stream = is_stream(dataset)
         if isinstance(dataset, datasets.IterableDataset):
@@ -104,20 +117,28 @@ class Schedule:
         self._rows: Iterator[NumberedRow] = iter(())
         self._cursor: int | None = None
 
-        if self._stream:
-            held_out = list(islice(enumerate(dataset, 1), holdout))
-        elif holdout and holdout >= len(dataset):
-            raise UsageError(f"eval_size is {holdout}, which leaves none of {reader.name}'s {len(dataset)} rows.")
-        else:
-            chosen = np.random.default_rng(derive_seed("holdout")).choice(len(dataset), holdout, replace=False)
-            held_out = [(index + 1, dataset[index]) for index in sorted(chosen.tolist())]
-        self.held_out = reader.read(held_out)
-        self._held_out_rows = {number for number, _ in held_out}
+        earlier = sorted(row for row in run_rows if holdout and row[0] == reader.dataset)
+        held_out = _rows_at(dataset, [number for _, number, _ in earlier])
+        if not earlier or self._marked(held_out) != earlier:
+            held_out = _rows_at(dataset, self._choose(holdout))
+        self.held_out, self.held_out_rows = reader.read(held_out), self._marked(held_out)
+        self._held_out_numbers = {number for number, _ in held_out}
         self._prompts_are_tasks = prompts_are_tasks
         self._held_out_prompts = {_prompt_key(task) for task in self.held_out if prompts_are_tasks}
         self.name = reader.name
         self.has_epochs = not self._stream
-        self.epoch_size: int | None = None if self._stream else len(dataset) - holdout
+        self.epoch_size: int | None = None if self._stream else len(dataset) - len(held_out)
+
+    def _choose(self, size: int) -> list[int]:
+        if self._stream:
+            return list(range(1, size + 1))
+        if size and size >= (length := len(self._dataset)):
+            raise UsageError(f"eval_size is {size}, which leaves none of {self.reader.name}'s {length} rows.")
+        chosen = np.random.default_rng(derive_seed("holdout")).choice(len(self._dataset), size, replace=False)
+        return sorted((chosen + 1).tolist())
+
+    def _marked(self, rows: Iterable[NumberedRow]) -> list[HeldOutRow]:
+        return [(self.reader.dataset, number, digest(self.reader.prompt_cells(row))[:8]) for number, row in rows]
 
     def leave_out(self, eval_tasks: Iterable[Task]) -> None:
         """Rows with the prompt of one of these will not be drawn."""
@@ -141,7 +162,7 @@ class Schedule:
             tasks = self.reader.read(chunk)
             first = first or "".join(task.rendered for task in tasks[:1])
             lengths += [len(task.prompt_ids) for task in tasks]
-            evaluated += sum(task.row not in self._held_out_rows and self._is_held_out(task) for task in tasks)
+            evaluated += sum(task.row not in self._held_out_numbers and self._is_held_out(task) for task in tasks)
             with_pictures += sum(bool(task.pictures) for task in tasks)
             content = [(task.prompt, task.columns, task.pictures) for task in tasks] if with_pictures else chunk
             fingerprint.update(digest(content).encode())
@@ -183,7 +204,7 @@ class Schedule:
         while len(tasks) < size:
             rows = list(islice(self._rows, size - len(tasks)))
             rows, cursor = self._due(rows, cursor, ties) if ties else rows, cursor + len(rows)
-            drawn = self.reader.read([(number, row) for number, row in rows if number not in self._held_out_rows])
+            drawn = self.reader.read([(number, row) for number, row in rows if number not in self._held_out_numbers])
             if usable := [task for task in drawn if not self._is_held_out(task)]:
                 tasks, last_success = tasks + usable, cursor
             elif cursor - last_success > (2 + bool(ties) * LONGEST_REST) * max(self.epoch_size or 0, CHECKED_ROWS):

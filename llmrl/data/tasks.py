@@ -68,6 +68,11 @@ class TaskReader:
         rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
         return self.read(list(enumerate(rows, 1)))
 
+    def prompt_cells(self, row: Any) -> list[Any]:
+        """What a row's prompt is made from, whatever the wording around it."""
+        names = template_fields(self.prompt_template or "") or (self.prompt_column, *layouts.CONVERSATION_COLUMNS)
+        return [row.get(name) for name in (*sorted({*names}), *PICTURE_COLUMNS)] if isinstance(row, Mapping) else []
+
     def _rendered_batches(self, rows: Sequence[NumberedRow]) -> Iterator[list[Task]]:
         """Tasks that have no tokens yet, unless they have pictures."""
         batch: list[Task] = []

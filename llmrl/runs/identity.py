@@ -10,7 +10,7 @@ from llmrl.algorithms.algorithm import Setup
 from llmrl.config import TrainingConfig
 from llmrl.config.options import rules_of, suggestion
 from llmrl.config.training import REWARD_MODEL_BETA
-from llmrl.data.schedule import digest
+from llmrl.data.schedule import HeldOutRow, digest
 from llmrl.envs.world import World
 from llmrl.errors import UsageError
 from llmrl.models.witness import fingerprint
@@ -25,6 +25,7 @@ _TRAINED, _REWARD_NAMES = "the starting model's trained weights", "the list of r
 # These decide which tensors a checkpoint has, and what they mean.
 _NEVER_CHANGED = ("peft_config", "use_peft", "lora_r", "lora_alpha", "lora_target_modules", "critic", "critic_model")
 _SCORING = ("eval_", "reward_", "num_generations_eval", "tools")
+_NEW_ROWS = " (the run may have trained on the rows that are held out now)"
 
 
 Format1Inputs = dict[str, set[str | None] | None]  # the digests that may have been stored; None for any
@@ -119,6 +120,8 @@ class Identity:
     inputs: Inputs
     format_1_inputs: Format1Inputs
     has_reference: bool
+    held_out: Sequence[HeldOutRow]
+    holds_out_new_rows: bool  # any that the run in its folder did not
 
     def state(self, position: Position, run_id: str) -> State:
         options = _options(asdict(self.config) | {"overwrite_output_dir": False})
@@ -145,6 +148,8 @@ class Identity:
                 f"Cannot resume from {path}: {'; '.join(change.description for change in refused)}. Undo that or, if "
                 f"you mean it, add `--allow_changes {' '.join(names)}` (in Python, train(..., allow_changes={names}))."
             )
+        if self.config.max_steps is None and any(change.name == "prompts_per_step" for change in changes):
+            raise UsageError(f"Cannot resume from {path} with another prompts_per_step unless you give max_steps too.")
         position = state.position
         if any(change.name == "beta" for change in changes):
             position = replace(position, beta=self.config.beta)
@@ -203,4 +208,5 @@ class Identity:
                 differing = [] if possible is None or stored in possible else [what]
             # Where the functions are others, all else about them is too.
             for what in differing[:1] if {_REWARD_NAMES, name} & {*differing} else differing:
-                yield Change(name, f"{what} {'are' if what == _TRAINED else 'is'} not the same")
+                risk = _NEW_ROWS if name == "eval_dataset" and self.holds_out_new_rows else ""
+                yield Change(name, f"{what} {'are' if what == _TRAINED else 'is'} not the same{risk}")

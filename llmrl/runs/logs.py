@@ -30,6 +30,14 @@ def records(file: Path) -> Iterator[dict[str, Any]]:
             yield from filter(None, map(_record, lines))
 
 
+def held_out_rows(folder: Path) -> list[Any] | None:
+    """The training rows that a run has held out, if it has recorded them."""
+    rows = None
+    for record in records(folder / "evaluations.jsonl"):
+        rows = record.get("held_out")
+    return rows and [tuple(row) for row in rows]
+
+
 def cut(file: Path, last_step: float) -> list[int]:
     """Keeps the records up to this step. Returns the numbers of the damaged lines, which are dropped."""
     damaged, partial = [], file.with_name(f".{file.stem}.partial")

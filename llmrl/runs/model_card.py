@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from llmrl.redaction import PROMPT_TEXT
 from llmrl.runs.settings_file import shareable
 
 # Options that start so say where things go, and nothing about the model.
 _LOCAL_OPTIONS = ("output_dir", "overwrite_", "save_", "report_to", "push_to_hub", "hub_", "vllm_")
-_PROMPT_TEXT = ("system_prompt", "prompt_template")  # may start like a path, as /no_think does
 _COLUMNS = {
     "Reward": "eval_reward",
     "95% from": "eval_reward_low",
@@ -25,7 +25,8 @@ def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
     if isinstance(value, dict):
-        return {name: item if name in _PROMPT_TEXT else _without_folders(item) for name, item in value.items()}
+        # A prompt may start like a path, as /no_think does.
+        return {name: item if name in PROMPT_TEXT else _without_folders(item) for name, item in value.items()}
     is_path = isinstance(value, str) and value.startswith(("/", "~/")) and value.count("/") > 1
     return Path(value).name if is_path else value
 

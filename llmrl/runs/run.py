@@ -172,8 +172,8 @@ class Run:
         self.display.say("\n".join(evaluation.describe(title, position.baseline)))
 
         def record() -> None:
-            rows = [(group.task.dataset, group.task.row) for group in evaluation.groups]
-            self._folder.append("evaluations", metrics | {"rows": rows, "samples": evaluation.samples(self._decode)})
+            details = {"held_out": self._identity.held_out, "samples": evaluation.samples(self._decode)}
+            self._folder.append("evaluations", metrics | details)
 
         reward, best = metrics["eval_reward"], position.best_reward
         self.evaluations.append(metrics)

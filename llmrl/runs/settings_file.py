@@ -19,7 +19,15 @@ _PATHS = "# Relative paths start from "
 
 
 class Loader(yaml.SafeLoader):
-    """Reads 1e-3 as a number, as YAML 1.2 does."""
+    """Reads 1e-3 as a number and refuses a repeated key, as YAML 1.2 does."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, first = super().compose_mapping_node(anchor), dict[str, yaml.Node]()
+        for key, _ in node.value:
+            if key.id == "scalar" and key.value != "<<" and first.setdefault(key.value, key) is not key:
+                lines = f"{first[key.value].start_mark.line + 1} and {key.start_mark.line + 1}"
+                raise yaml.YAMLError(f"{key.value} is set twice, on lines {lines}. Keep one.")
+        return node
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,6 +1,6 @@
 """Everything about a run that can be opened and checked before any weights load."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from llmrl.chat import ChatFormat
 from llmrl.config import TrainingConfig
 from llmrl.config.mixture import Part, is_mixture, naming, read_mixture
 from llmrl.data.mixture import Mixture
-from llmrl.data.schedule import Schedule
+from llmrl.data.schedule import HeldOutRow, Schedule
 from llmrl.data.tasks import TaskReader
 from llmrl.distributed.ranks import Ranks
 from llmrl.envs.world import World
@@ -107,16 +107,20 @@ class Inputs:
             return "There is a picture, and teacher_model reads text alone."
         return NOT_WHEN_SHARDED if self.teacher and Ranks.join().shards else None
 
-    def schedule(self, train_dataset: Any, *, hold_out: bool, run_size: int | None = None) -> Schedule | Mixture:
+    def schedule(
+        self, train_dataset: Any, *, hold_out: bool, run_size: int | None = None, run_rows: Collection[HeldOutRow] = ()
+    ) -> Schedule | Mixture:
         if not self._parts:
-            return self._sets[None].schedule(train_dataset, hold_out=hold_out, run_size=run_size)
+            return self._sets[None].schedule(train_dataset, hold_out=hold_out, run_size=run_size, run_rows=run_rows)
         schedules = {}
         for name, part in self._parts.items():
             rows, holds_out = part.inputs.get("train_dataset"), part.inputs.get("eval_dataset") is None
             if part.weight or holds_out:
                 size = None if "eval_size" in part.options else run_size
                 with naming(name):
-                    schedules[name] = self._sets[name].schedule(rows, hold_out=hold_out and holds_out, run_size=size)
+                    schedules[name] = self._sets[name].schedule(
+                        rows, hold_out=hold_out and holds_out, run_size=size, run_rows=run_rows
+                    )
         return Mixture(schedules, self._parts)
 
     def eval_tasks(

@@ -1,6 +1,6 @@
 """Evaluates a model without building anything that only training needs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from llmrl.algorithms.teacher import load_teacher
 from llmrl.config import TrainingConfig
 from llmrl.config.mixture import is_mixture
 from llmrl.data.mixture import Mixture
-from llmrl.data.schedule import Schedule
+from llmrl.data.schedule import HeldOutRow, Schedule
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.replicated import ReplicatedWeights
 from llmrl.errors import UsageError
@@ -36,20 +36,22 @@ def evaluate_model(
     eval_dataset: Any = None,
     *,
     run_size: int | None = None,
-    run_rows: Sequence[Sequence[Any]] | None = None,
+    run_rows: Collection[HeldOutRow] | None = None,
     **arguments: Any,
 ) -> tuple[Evaluation, Decode]:
     """On `eval_dataset` or, without one, on the rows that a run with this config holds out.
 
-    `run_size` is that run's own `eval_size`, where this config's may differ. `run_rows` has the dataset and the number
-    of each row that it evaluated.
+    `run_size` is that run's own `eval_size`, where this config's may differ. `run_rows` are the rows that it held out,
+    where it recorded them.
     """
     ranks = Ranks.join()
     inputs = Inputs(model, config, train_dataset=train_dataset, **arguments)
     holds_out = eval_dataset is None and (config.eval_size or is_mixture(train_dataset))
-    schedule = inputs.schedule(train_dataset, hold_out=True, run_size=run_size) if holds_out else None
-    if schedule and run_rows:
-        _require_same_rows(schedule, {*map(tuple, run_rows)})
+    schedule = (
+        inputs.schedule(train_dataset, hold_out=True, run_size=run_size, run_rows=run_rows or ()) if holds_out else None
+    )
+    if schedule and run_rows is not None:
+        _require_same_rows(schedule, {*run_rows})
     if not (tasks := inputs.eval_tasks(eval_dataset, schedule)):
         raise UsageError("There is nothing to evaluate on. Give eval_dataset, or train_dataset and eval_size.")
     max_length = max(len(task.prompt_ids) for task in tasks) + config.eval_length
@@ -70,12 +72,12 @@ def evaluate_model(
     return evaluation, inputs.chat.verbatim
 
 
-def _require_same_rows(schedule: Schedule | Mixture, run_rows: set[tuple[Any, ...]]) -> None:
+def _require_same_rows(schedule: Schedule | Mixture, run_rows: set[HeldOutRow]) -> None:
     for each in schedule.schedules.values() if isinstance(schedule, Mixture) else [schedule]:
-        if any((task.dataset, task.row) not in run_rows for task in each.held_out):
+        if not run_rows.issuperset(each.held_out_rows):
             raise UsageError(
-                f"{each.name} no longer holds out the run's rows, as happens when its length changes, and the run may "
-                "have trained on the others. Give the data as it was, or an eval_dataset."
+                f"{each.name} no longer has the run's held-out rows in their places, and the run may have trained on "
+                "any others. Give the data as it was, or an eval_dataset."
             )
 
 

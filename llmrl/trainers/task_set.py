@@ -1,6 +1,6 @@
 """One dataset's prompt settings, rewards and environment, and the tasks that its rows give."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ from llmrl.algorithms.hooks import ADVANTAGE_ARGUMENTS, AdvantageHook
 from llmrl.config import TrainingConfig
 from llmrl.data.layouts import CONVERSATION_COLUMNS
 from llmrl.data.pictures import PICTURE_COLUMNS
-from llmrl.data.schedule import Schedule, is_stream, read_tasks
+from llmrl.data.schedule import HeldOutRow, Schedule, is_stream, read_tasks
 from llmrl.data.sources import folders_of, open_dataset
 from llmrl.data.tasks import TaskReader
 from llmrl.data.templates import template_fields
@@ -78,7 +78,9 @@ class TaskSet:
             picture_refusal="An agent's messages hold only text." if has_agent else self.reader.picture_refusal,
         )
 
-    def schedule(self, train_dataset: Any, *, hold_out: bool, run_size: int | None = None) -> Schedule:
+    def schedule(
+        self, train_dataset: Any, *, hold_out: bool, run_size: int | None, run_rows: Collection[HeldOutRow]
+    ) -> Schedule:
         """`run_size` is how many rows an earlier run held out. Another number would pick rows that it trained on."""
         if train_dataset is None and self._makes_tasks:
             train_dataset, hold_out = self._blank_rows, False
@@ -101,6 +103,7 @@ class TaskSet:
                 seed=config.seed,
                 shuffle=config.shuffle_dataset,
                 holdout=holdout,
+                run_rows=run_rows,
                 prompts_are_tasks=not self._makes_tasks,
             )
 

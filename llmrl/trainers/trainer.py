@@ -19,6 +19,7 @@ from llmrl.config.from_trl import Translation, trl_class
 from llmrl.config.mixture import is_mixture
 from llmrl.config.options import TRL_ADVICE, declared_types, refuse, unknown_names
 from llmrl.config.training import REWARD_MODEL_BETA
+from llmrl.data.schedule import HeldOutRow
 from llmrl.distributed.ranks import Ranks
 from llmrl.distributed.start import require_same
 from llmrl.errors import UsageError
@@ -38,6 +39,7 @@ from llmrl.runs.identity import (
     method_identity,
     model_identity,
 )
+from llmrl.runs.logs import held_out_rows
 from llmrl.runs.model_card import model_card
 from llmrl.runs.run import Run
 from llmrl.session import Session
@@ -72,6 +74,14 @@ def _with_defaults(args: TrainingConfig, *, has_reward_model: bool) -> TrainingC
     if args.use_peft and args.lora_target_modules is None and began.get("lora_target_modules") == "all-linear":
         args = replace(args, lora_target_modules="all-linear")
     return args
+
+
+def _held_out_so_far(args: TrainingConfig) -> list[HeldOutRow]:
+    """By a run that may be resumed, and that has been training on all the other rows."""
+    folder = RunFolder(args.output_dir)
+    if args.overwrite_output_dir or not folder.checkpoints():
+        return []
+    return held_out_rows(folder.path) or []
 
 
 class Trainer:
@@ -139,7 +149,8 @@ class Trainer:
         named |= {"agent": agent, "train_dataset": train_dataset}
         inputs = Inputs(model, args, reward_funcs, processing_class, tools, environment_factory, **named)
         self._inputs, setup = inputs, inputs.setup
-        schedule = inputs.schedule(train_dataset, hold_out=eval_dataset is None)
+        run_rows = _held_out_so_far(args)
+        schedule = inputs.schedule(train_dataset, hold_out=eval_dataset is None, run_rows=run_rows)
         eval_tasks = inputs.eval_tasks(eval_dataset, schedule)
         schedule.leave_out(eval_tasks)
         self.survey = schedule.survey()
@@ -220,6 +231,8 @@ class Trainer:
             | method_identity(setup, session.teacher_fingerprint),
             format_1_identity(self.model, inputs.rewards, eval_tasks),
             has_reference,
+            schedule.held_out_rows,
+            not {*schedule.held_out_rows} <= {*run_rows},
         )
         has_agent = bool(agent_datasets(inputs.worlds))
         self._summary = summary(

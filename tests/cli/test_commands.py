@@ -56,8 +56,9 @@ def test_train_then_repeat_resume_evaluate_and_report(options, model_folder, cap
     assert main(["eval", "--config", "run/config.yaml", *scoring]) == 0
     scores = json.loads(Path("scores.json").read_text())
     scores["samples"] = scores.pop("prompts")
-    rows = [[None, sample["row"]] for sample in scores["samples"]]
-    assert len(rows) == 1 and {"step": 3, "rows": rows, **scores} == read_log("run", "evaluations")[-1]
+    logged = read_log("run", "evaluations")[-1]
+    assert [number for _, number, _ in logged.pop("held_out")] == [sample["row"] for sample in scores["samples"]]
+    assert len(scores["samples"]) == 1 and {"step": 3, **scores} == logged
     assert main(["report", "run", "again", "-o", "page.html"]) == 0
     assert read_log("run", "completions")[-1]["prompt"] in Path("page.html").read_text()
 
@@ -87,9 +88,11 @@ def test_eval_never_takes_trained_rows_for_held_out_ones(options, capsys):
     main(["grpo", *options, "--eval_size", "6"])
     held_out = scored()
     assert (scored("--eval_size", "3"), scored("--eval_size", "20")) == (held_out[:3], held_out)
-    Path("rows.csv").write_text(Path("rows.csv").read_text() + "40?,007\n")
+    Path("rows.csv").write_text("question,answer,note\n" + "".join(f"{number}?,007,new\n" for number in range(55)))
+    assert scored() == held_out
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{39 - number}?,007\n" for number in range(40)))
     assert main(["eval", "run"]) == 2
-    assert "no longer holds out the run's rows" in capsys.readouterr().err
+    assert "no longer has the run's held-out rows" in capsys.readouterr().err
     main(["grpo", *options, "--overwrite_output_dir"])
     assert main(["eval", "run", "--eval_size", "3"]) == 2
     assert "held out no rows" in capsys.readouterr().err
@@ -174,6 +177,20 @@ def test_every_mistake_is_listed_at_once(options, capsys):
     Path("run.yaml").write_text("top_k: 5\nseed: many\n")
     assert main(["grpo", *options, "--max_step", "1", "--beta", "lots", "--epsilon", "7"]) == 2
     assert capsys.readouterr().err.count("\n- ") == 5
+
+
+@pytest.mark.parametrize("text", ["seed: 1\nbeta: 0\nseed: 2\n", "chat_template_kwargs: {seed: 1,\n\n  seed: 2}\n"])
+def test_an_option_that_is_set_twice_is_refused(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UsageError, match="seed is set twice, on lines 1 and 3"):
+        parse("grpo", "", GRPOConfig, {}, ["--config", str(tmp_path / "run.yaml")])
+
+
+def test_a_stop_string_in_brackets_never_loses_them():
+    with pytest.raises(UsageError, match="a list or a text") as refusal:
+        parse("grpo", "", GRPOConfig, {}, ["--stop_strings", "[/INST]"])
+    advised = str(refusal.value).split("'")[1]
+    assert parse("grpo", "", GRPOConfig, {}, ["--stop_strings", advised])[1].stop_strings == ["[/INST]"]
 
 
 def test_a_pasted_no_break_space_parts_option_and_value(tmp_path):

@@ -245,3 +245,21 @@ def test_an_enormous_prompt_is_refused_before_the_tokenizer_sees_it(tmp_path):
     with pytest.raises(UsageError, match="row 7: The prompt has 20,000,000 characters"):
         make_trainer(tmp_path, rows=rows)
     assert make_trainer(tmp_path, rows=rows, skip_long_prompts=True).survey.skipped == 1
+
+
+def test_a_resumed_run_keeps_its_held_out_rows(tmp_path):
+    rows = [{"prompt": f"Say {number}."} for number in range(30)]
+    first = make_trainer(tmp_path, rows=rows[:20], eval_size=4, max_steps=1, save_steps=1)
+    first.train()
+    held_out = {task.prompt for task in first.loop.eval_tasks}
+    grown = resume(tmp_path, ["train_dataset", "eval_size"], rows=rows, eval_size=9)
+    assert {task.prompt for task in grown.loop.eval_tasks} == held_out
+    assert {task.prompt for task in grown.schedule.draw(0, 26)[0]} == {row["prompt"] for row in rows} - held_out
+    with pytest.raises(UsageError, match="may have trained on the rows that are held out now"):
+        resume(tmp_path, ["train_dataset"], rows=rows[::-1], eval_size=9)
+
+
+def test_another_step_size_needs_a_number_of_steps(tmp_path):
+    make_trainer(tmp_path, max_steps=1, save_steps=1).train()
+    with pytest.raises(UsageError, match="give max_steps too"):
+        resume(tmp_path, ["prompts_per_step"], prompts_per_step=5, max_steps=None)

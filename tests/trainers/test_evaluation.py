@@ -79,7 +79,7 @@ def test_before_and_after_with_settings_of_their_own(tmp_path):
     trainer.train()
     after = trainer.evaluate()
     logged = read_log(tmp_path, "evaluations")
-    assert [(len(each.pop("samples")), len(each.pop("rows"))) for each in logged] == [(3, 6)] * 2
+    assert [(len(each.pop("samples")), each.pop("held_out")) for each in logged] == [(3, [])] * 2
     assert logged == [{"step": 0, **before}, {"step": 2, **after}]
     assert after["eval_reward_change"] == pytest.approx(after["eval_reward"] - before["eval_reward"]) != 0
     assert after["eval_completions/mean_length"] <= 2 and after["eval_pass@4"] >= after["eval_pass@1"]
