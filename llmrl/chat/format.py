@@ -219,6 +219,8 @@ class ChatFormat:
         if task.tools:
             outside = "".join(passage.text for passage in passages if not passage.is_reasoning)
             calls, rest = self.tool_parser.parse(outside, self.verbatim(ids[len(said) :]), task.tools)
+            if calls and not stopped and self.tool_parser.ends_inside_call(outside, task.tools):
+                calls = []
             if calls:
                 thoughts = [passage for passage in passages if passage.is_reasoning]
                 passages = [*thoughts, Passage(rest)]

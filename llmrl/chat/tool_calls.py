@@ -11,7 +11,7 @@ from typing import Any
 lazy from trl.chat_template_utils import add_response_schema
 
 from llmrl.chat.call_syntaxes import HARMONY, Syntax, inline_syntax, known_syntaxes
-from llmrl.chat.template import PROBE_CALL, PROBE_TOOL, Template
+from llmrl.chat.template import MARKER, PROBE_CALL, PROBE_TOOL, Template
 from llmrl.errors import UsageError
 from llmrl.types import Message
 
@@ -51,6 +51,11 @@ class ToolParser:
                 calls = [_normalised(call) for each in found for call in (each if isinstance(each, list) else [each])]
                 return calls, parsed.get("content", "")
         return [], text
+
+    def ends_inside_call(self, text: str, tools: Sequence[Any]) -> bool:
+        """Where arguments are tags, the parser takes half a call for a whole one, and swallows whatever follows."""
+        calls, rest = self.parse(text + MARKER, "", tools)
+        return bool(calls) and MARKER not in rest
 
     def reads_probe(self, text: str) -> bool:
         return any(

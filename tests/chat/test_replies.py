@@ -9,6 +9,7 @@ from trl.rewards import think_format_reward as trl_think_format_reward
 from llmrl import RewardModel, UsageError
 from llmrl.chat import ChatFormat
 from llmrl.data.tasks import TaskReader
+from llmrl.envs.world import World
 from llmrl.rewards import math_reward
 from tests.chat.scripts import AsksOnce, double, negate, play, stub_model, template_tokenizer
 from tests.chat.test_templates import REASONING
@@ -148,3 +149,16 @@ def test_a_plain_chat_model_is_never_parsed_and_imports_no_trl(monkeypatch):
     assert play(make_tokenizer(), ["1<|end|>", "2<|end|>"], environment=AsksOnce)[1].text == "2"
     code = "import sys; from llmrl.chat import ChatFormat; print('trl' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_a_call_that_is_cut_off_is_not_made_without_its_last_arguments():
+    chat = ChatFormat(tokenizer := template_tokenizer("glm4moe"))
+    schemas = World([double], None, timeout=1, max_output=1).schemas
+    (task,) = TaskReader("rows", chat, None, 10_000, tools_for=schemas).read_prompts([QUESTION])
+    call = "<tool_call>double\n<arg_key>n</arg_key>\n<arg_value>2</arg_value>\n<arg_key>note</arg_key>\n<arg_value>dry"
+    cut, whole = (
+        chat.read_reply(task, tokenizer(text)["input_ids"], task.prompt_ids, stopped=False)
+        for text in (call, f"{call}</arg_value>\n</tool_call>")
+    )
+    assert cut == {"role": "assistant", "content": call}
+    assert whole["tool_calls"][0]["function"]["arguments"] == {"n": 2, "note": "dry"}
