@@ -6,13 +6,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-lazy from transformers.utils import get_json_schema
-
 from llmrl.calls import Pending, declared_arguments, exit_as_error, settled, time_limit
 from llmrl.copies import own_copy
 from llmrl.envs.feedback import Feedback
+from llmrl.envs.tools import arguments_for, schema_of
 from llmrl.envs.worker import Worker
 from llmrl.errors import Terminated, UsageError
+from llmrl.redaction import scrubbed
 from llmrl.references import resolve
 from llmrl.seeds import OwnGlobals
 from llmrl.types import Message
@@ -39,17 +39,6 @@ def _tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
     return {name: getattr(environment, name) for name in names if not name.startswith("_") and name not in HOOKS}
 
 
-def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return get_json_schema(tool)
-    except Exception as error:
-        raise UsageError(
-            f"Cannot describe the tool {getattr(tool, '__name__', tool)} to the model: {str(error).rstrip('.')}. "
-            "A tool needs type hints and a docstring with an Args section; a method that is no tool needs a leading "
-            "underscore."
-        ) from error
-
-
 def resolved(given: Any) -> Any:
     target = resolve(given) if isinstance(given, str) else given
     if not callable(target):
@@ -64,7 +53,7 @@ def _is_pair(tool: Any) -> bool:
 def _described(tool: Any) -> tuple[dict[str, Any], Callable[..., Any]]:
     """A function describes itself, unless it comes in a pair with a JSON schema, in OpenAI's form or MCP's."""
     if not _is_pair(tool):
-        return _schema(function := resolved(tool)), function
+        return schema_of(function := resolved(tool)), function
     given = tool[0].get("function", tool[0])
     if not (isinstance(given, Mapping) and isinstance(given.get("name"), str)):
         raise UsageError(f"A tool's schema needs a name, with a description and parameters, not {tool[0]!r:.100}.")
@@ -90,6 +79,7 @@ class World:
         named = environment_factory if isinstance(environment_factory, Mapping) else {None: environment_factory}
         self.factories = {name: factory and resolved(factory) for name, factory in named.items()}
         self.gives_rewards = self.takes_turns = False
+        self.in_use: set[int] = set()  # the ids of open environments
         self._schemas = {name: self._inspect(factory) for name, factory in self.factories.items()}
 
     def _inspect(self, factory: Callable[[], Any] | None) -> list[dict[str, Any]]:
@@ -106,7 +96,7 @@ class World:
             self.gives_rewards |= bool(methods) or any(
                 hasattr(environment, hook) for hook in ("on_reply", "get_reward")
             )
-            return [*self._tool_schemas, *map(_schema, methods.values())]
+            return [*self._tool_schemas, *map(schema_of, methods.values())]
         finally:
             try:
                 with time_limit(self.timeout), exit_as_error():
@@ -186,6 +176,7 @@ class World:
                     logger.warning("An environment's close failed: %r", error)
             for scene in scenes:
                 scene.worker.stop()
+                self.in_use.discard(id(scene.environment))
 
 
 class Scene:
@@ -231,6 +222,12 @@ class Scene:
         if (factory := self._world.factories[kind]) is None:
             return None
         yield from self._call(lambda: setattr(self, "environment", factory()))
+        if id(self.environment) in self._world.in_use:
+            raise UsageError(
+                "environment_factory gave two episodes the same object, whose state they would share. "
+                "It must make a new one each time, as a class does."
+            )
+        self._world.in_use.add(id(self.environment))
         self._tools = self._tools | _tool_methods(self.environment)
         named, takes_any = declared_arguments(self.environment.reset)
         offered = {"seed": seed % 2**31, **row} if "seed" in named else dict(row)
@@ -249,8 +246,12 @@ class Scene:
             results.append((yield from self._use_tool(call["function"])))
             name, text = call["function"]["name"], self._text(results[-1])
             messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": text})
+            if isinstance(results[-1], Feedback) and results[-1].done:
+                break  # Or one turn could submit every answer, and be paid for each.
         if not results and hasattr(self.environment, "on_reply"):
             result = yield from self._call(self.environment.on_reply, reply["content"])
+            if not isinstance(said := result.content if isinstance(result, Feedback) else result, str | None):
+                raise TypeError(f"on_reply must return text, None or Feedback(text, reward, done), not {said!r:.60}")
             if result is not None:
                 results.append(result)
                 messages.append({"role": "user", "content": self._text(result)})
@@ -261,13 +262,16 @@ class Scene:
         try:
             if call["name"] not in self._tools:
                 raise LookupError(f"there is no tool {call['name']!r}, only {', '.join(self._tools)}")
-            return (yield from self._call(self._tools[call["name"]], **own_copy(call["arguments"])))
+            tool = self._tools[call["name"]]
+            return (yield from self._call(tool, **arguments_for(tool, call["arguments"])))
         except Exception as error:
             self.tool_failures += 1
-            return f"{type(error).__name__}: {error}"
+            return scrubbed(f"{type(error).__name__}: {error}")  # An HTTP client's error may quote a key.
 
     def _text(self, result: Any) -> str:
-        text, limit = str(result.content if isinstance(result, Feedback) else result), self._world.max_output
+        if isinstance(result, Feedback):
+            result = "" if result.content is None else result.content
+        text, limit = str(result), self._world.max_output
         if len(text) > limit:
             text = f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"
         # A lone surrogate, as from a file name, would make the tokenizer raise.

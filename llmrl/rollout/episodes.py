@@ -61,12 +61,14 @@ class Play:
         return Episode(self._task.prompt_ids, *parts, self._messages, finish, pictures=self._task.pictures)
 
     def _observe(self, observation: str) -> None:
-        """As in TRL, what `reset` returns is appended to the last message."""
+        """As in TRL, what `reset` returns is appended to the last message. A prefill stays the model's own."""
         task = self._task
         assert isinstance(task.prompt, list)
-        last, text = task.prompt[-1], self._chat.defused(observation)
+        prompt, text = [*task.prompt], self._chat.defused(observation)
+        place = -2 if len(prompt) > 1 and prompt[-1]["role"] == "assistant" else -1
+        last = prompt[place]
         addition = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
-        prompt = [*task.prompt[:-1], {**last, "content": last["content"] + addition}]
+        prompt[place] = {**last, "content": last["content"] + addition}
         task = replace(task, prompt=prompt, rendered=self._chat.render(prompt, tools=task.tools))
         if task.pictures:
             task = self._chat.with_pictures(task, [shown.picture for shown in task.pictures])
