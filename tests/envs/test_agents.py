@@ -182,6 +182,11 @@ def test_a_refusal_names_the_message_and_its_fault(message, words):
         read_ask({"messages": [user("Go."), message]})
 
 
+def test_the_older_form_of_tools_is_refused():
+    with pytest.raises(Refusal, match="tools in place of functions"):
+        read_ask({"messages": [user("Go.")], "functions": [{"name": "now"}]})
+
+
 def test_an_agents_error_is_quoted_with_one_full_stop(tmp_path):
     async def broken(base_url, api_key):
         raise ValueError("It broke.")

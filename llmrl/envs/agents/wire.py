@@ -72,6 +72,8 @@ def read_ask(body: Any) -> Ask:
         raise Refusal(f"max_tokens must be a whole number above 0, not {limit!r}.")
     if body.get("n") not in (None, 1):
         raise Refusal("n must be 1. Make one call for each reply.")
+    if body.get("functions"):
+        raise Refusal("Send tools in place of functions, which the model would never see.")
     return ask
 
 
