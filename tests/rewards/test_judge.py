@@ -135,6 +135,14 @@ def test_a_reply_cannot_leave_its_quotes(server):
         ('<think>{"score": 1}</think>\nFine.\n**Score:** 8/10', 0.8),
         ('Deserved.\n{"score": 10}', 1),
         ("3", 0.3),
+        ("Score: .5", 0.05),
+        ("**Final score**: **8.5** out of 10", 0.85),
+        ('{"Score": "8/10"}', 0.8),
+        ('It uses no <think> tags.\n{"score": 2}', 0.2),
+        ("I give it a score: 1", 0.1),
+        ('{"score": 0}\nThe reply only says:\n```\n{"score": 10}\n```', None),
+        ('It says {"score":10}', None),
+        *((f"Score: {score}", None) for score in ("\u22123", "<5", "7,5")),
         ('The reply ends with {"score": 10}', None),
         ('{"score": 9}\nOn second thought, I cannot say.', None),
         ('<think>Perhaps {"score": 9}', None),
@@ -170,6 +178,17 @@ def test_nonsense_and_failures_leave_only_their_own_replies_unscored(server):
     assert extras["judge"][0] == "Bananas." and "context length" in extras["judge"][5]
     tries = Counter(json.loads(request["messages"][1]["content"])["reply"] for request in server.requests)
     assert (tries["fails"], tries["hangs up"], tries["is too long"]) == (3, 3, 1)
+
+
+def test_the_log_says_why_an_answer_has_no_verdict(server):
+    answers = {
+        "max_tokens": says("Score: 1", "length"),
+        "content filter": says("Score: 1", "content_filter"),
+        "I cannot": (200, {}, json.dumps({"choices": [{"message": {"content": None, "refusal": "I cannot"}}]})),
+    }
+    server.answer, extras = lambda material: answers[material["reply"]], {}
+    assert ask(server.judge(), [*answers], log_extra=extras.__setitem__) == [None] * 3
+    assert all(reason in note for reason, note in zip(answers, extras["judge"]))
 
 
 def test_a_request_that_stalls_trickles_or_fails_is_tried_again(server):

@@ -24,6 +24,11 @@ MAX_ANSWER_BYTES = 2**22
 
 _PASSING_STATUSES = (408, 409, 425, 429)
 _ABOUT_ONE_REQUEST = (400, 413, 422)  # such as a reply that is too long for the judge
+_CUT_OFF = {
+    "length": "the token limit: raise max_tokens in request_args",
+    "content_filter": "a content filter",
+    "abort": "the server",
+}
 _LOOPBACK = re.compile(r"localhost|127(?:\.\d+){3}|::1")
 _jitter = random.SystemRandom()  # The run's seeded generator must not depend on a server's failures.
 
@@ -70,13 +75,17 @@ def _retry_after(header: str) -> float:
 
 
 def _finished_text(body: bytes) -> str:
-    """Empty if the judge said nothing, or was cut off."""
+    """If the judge said nothing or was cut off, a note in brackets, which is no verdict."""
     try:
         choice = json.loads(body)["choices"][0]
         content = choice["message"].get("content")
         if isinstance(content, list):
             content = "".join(part.get("text", "") for part in content)
-        return content if isinstance(content, str) and choice.get("finish_reason") != "length" else ""
+        if (finish := choice.get("finish_reason")) in _CUT_OFF:
+            return f"[cut off by {_CUT_OFF[finish]}]"
+        if isinstance(content, str) and content:
+            return content
+        return f"[refused: {refusal}]" if (refusal := choice["message"].get("refusal")) else "[no content]"
     except ValueError, LookupError, TypeError, AttributeError, RecursionError:
         raise _Passing(f"an answer that is no chat completion: {_excerpt(body)}") from None
 
