@@ -1,11 +1,11 @@
 """The engine for models that cannot be packed: transformers' own `generate`, with our sampler choosing the tokens."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import DynamicCache, GenerationConfig
 
 from llmrl.engines.drawing import Draft, extend
 from llmrl.engines.in_process import InProcessEngine
@@ -26,6 +26,9 @@ class PlainEngine(InProcessEngine):
         self.max_tokens = max_cache_tokens or working_memory(device) // token_bytes
         # In a decode step, transformers' RWKV mixes up the states of a batch's rows.
         self.max_rows = 1 if view.config.model_type == "rwkv" else 256
+        # Without `layer_types`, transformers' cache obeys any window in the config, even one that the model ignores.
+        has_window = any(getattr(view.config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        self._keeps_all_keys = has_window and getattr(view.config, "layer_types", None) is None
 
     def start(self, sampling: Sampling) -> PlainRollout:
         return PlainRollout(self, sampling)
@@ -35,6 +38,8 @@ class PlainEngine(InProcessEngine):
         width = max(map(len, prompts))
         ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+        if self._keeps_all_keys:
+            arguments["cache"] = DynamicCache()
         return self.model.generate(
             input_ids=ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens, **arguments
         )
@@ -45,7 +50,7 @@ class PlainEngine(InProcessEngine):
 
         The trial waits for a rollout: a sharded policy is not whole before.
         """
-        if self.traits.length_sensitive:
+        if self.traits.position_switch:
             return False
         tokens = tuple(probe_tokens(self.model, 12).tolist())
         alone, padded = (
@@ -120,8 +125,12 @@ class PlainRollout(Rollout):
         def done(ids: Tensor, logits: Tensor, **others: Any) -> Tensor:
             return torch.full((len(batch),), not unfinished, device=ids.device)
 
-        longest = max(request.max_tokens for request in batch)
-        self._engine.generate(
-            [request.ids for request in batch], longest, logits_processor=[choose], stopping_criteria=[done]
-        )
+        generate = partial(self._engine.generate, logits_processor=[choose], stopping_criteria=[done])
+        texts, longest = [request.ids for request in batch], max(request.max_tokens for request in batch)
+        switch = self._engine.traits.position_switch
+        # Past the switch, all cached keys are out of date. Such a model's rows are equally long.
+        if switch and 0 < (early := switch + 1 - len(texts[0])) < longest:
+            texts, longest = [*map(tuple, generate(texts, early).tolist())], longest - early
+        if unfinished:
+            generate(texts, longest)
         return list(replies.values())

@@ -133,12 +133,16 @@ class Network(nn.Module):
     def batch_shape(self) -> Literal["tree", "rows", "single"]:
         if self.traits.plain_reason is None:
             return "tree"
-        return "single" if self.traits.length_sensitive else "rows"
+        return "single" if self.traits.position_switch else "rows"
 
     @property
     def branch_tokens(self) -> int:
         """What a branch of a tree costs beside its tokens. In a recurrent layer, each has a state of its own."""
         return CALL_TOKENS if self.traits.states else 0
+
+    @property
+    def _is_sharded(self) -> bool:
+        return hasattr(self, "reshard")  # as FSDP2 leaves it
 
     def add_value_head(self, start: Tensor | None = None) -> None:
         """At first it gives `hidden @ start`, or 0."""
@@ -171,7 +175,7 @@ class Network(nn.Module):
     def features(self, pictures: Sequence[Shown]) -> Seen:
         if (sight := self.sight) is None:
             raise UsageError(NOT_FOR_CRITIC_MODEL)
-        if hasattr(self, "reshard"):  # as FSDP2 leaves it
+        if self._is_sharded:
             return [(shown.places, sight.sampled_features(shown)) for shown in pictures]
         return [(shown.places, sight.features(self.model, self.traits, shown)) for shown in pictures]
 
@@ -187,7 +191,14 @@ class Network(nn.Module):
         layout = layout_class(batch.tree, self.device) if batch.tree else None
         states = self.traits.states
         recurrence = Recurrence(segments_of(batch.tree), states, self.device) if batch.tree and states else None
-        hidden = trunk(self.model, upload(batch.input_ids, self.device), layout, recurrence)
+        ids = upload(batch.input_ids, self.device)
+        hidden = trunk(self.model, ids, layout, recurrence)
+        if switch := self.traits.position_switch:
+            # Tokens that were drawn before the text passed the switch had the encoding of a short one.
+            crosses = int(batch.source.min()) < switch < ids.shape[1]
+            if crosses or self._is_sharded:  # Sharded ranks must all run as many passes.
+                early = trunk(self.model, ids[:, : switch if crosses else 1])
+                hidden = torch.cat([early, hidden[len(early) :]])
         return hidden.index_select(0, upload(batch.source, self.device))
 
     def forward(

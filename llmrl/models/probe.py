@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmrl.errors import UsageError
-from llmrl.models.attention.interface import IMPLEMENTATION, Scoring, UnsupportedAttention
+from llmrl.models.attention.interface import IMPLEMENTATION, TRIAL_IMPLEMENTATION, Scoring, UnsupportedAttention
 from llmrl.models.attention.llama4 import follow_llama4_rules
 from llmrl.models.attention.tree import TreeLayout
 from llmrl.models.internals import attention_implementation
@@ -44,7 +44,7 @@ class Traits:
     dtype: torch.dtype  # of its arithmetic; `model.dtype` is only that of its first weight
     plain_reason: str | None  # why the model cannot be packed; None where it can
     attention: dict[int, AttentionKind]  # by layer, on the packed path
-    length_sensitive: bool  # the longest row of a batch changes the others' results
+    position_switch: int | None  # a pass with a longer row encodes all positions differently; None if none is to come
     context: int | None  # most tokens in one sequence
     logit_scale: float = 1.0
     logit_cap: float | None = None
@@ -66,7 +66,8 @@ class Traits:
 
 
 def context_length(config: Any) -> int | None:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)  # MPT's name
     return limit if limit and limit > 0 else None
 
 
@@ -98,16 +99,32 @@ def adopt(model: Any, dtype: torch.dtype, max_length: int | None) -> Traits:
     scale, cap = _logit_transform(model) if output_head(model) is not None else (1.0, None)
 
     switch = _position_switch(config)
-    length_sensitive = switch is not None and (max_length is None or max_length > switch)
-    context = context_length(config) if switch is None or length_sensitive else switch
+    context = context_length(config)
+    if switch is not None and max_length is not None and max_length <= switch:
+        switch, context = None, switch
     try:
-        if length_sensitive:
+        if switch is not None:
             raise UnsupportedAttention(f"its position encoding changes once a sequence passes {switch} tokens")
         reason, (kinds, states) = None, _try_packing(model, config, dtype)
     except UnsupportedAttention as error:
         text.set_attn_implementation(own)
         reason, kinds, states = str(error), {}, {}
-    return Traits(dtype, reason, kinds, length_sensitive, context, scale, cap, states)
+    if reason and output_head(model) is not None and _looks_ahead(model, dtype):
+        raise UsageError(
+            f"{type(model).__name__} is not causal as it is configured: what it predicts at a token depends on later "
+            "ones. Check is_decoder, is_causal and use_bidirectional_attention in its config."
+        )
+    return Traits(dtype, reason, kinds, switch, context, scale, cap, states)
+
+
+def _looks_ahead(model: Any, dtype: torch.dtype) -> bool:
+    """Whether a text's end changes its start. Rounding may do so once, through the choice of experts."""
+
+    def differs(ids: Tensor) -> bool:
+        first, second = (hidden_states(model, torch.cat([ids[:2], end])[None])[:2] for end in ids[2:].chunk(2))
+        return bool(first.isfinite().all()) and not agree(first, second, dtype)
+
+    return all(map(differs, probe_tokens(model, 42).chunk(3)))
 
 
 def _position_switch(config: Any) -> int | None:
@@ -202,7 +219,7 @@ def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> tuple[dict[int,
     for ids in texts:
         text.set_attn_implementation(own)
         expected = hidden_states(model, ids[None, second])
-        text.set_attn_implementation(IMPLEMENTATION)
+        text.set_attn_implementation(TRIAL_IMPLEMENTATION)
         recorder, recurrence = _Recorder(tree, model.device), None
         try:
             if mixers:
@@ -214,5 +231,6 @@ def _try_packing(model: Any, config: Any, dtype: torch.dtype) -> tuple[dict[int,
         if recorder.windows != windows or sum(map(bool, found.states.values())) != len(mixers):
             raise UnsupportedAttention("its layers and their windows are not those that its config declares")
         if agree(actual, expected, dtype):
+            text.set_attn_implementation(IMPLEMENTATION)
             return recorder.kinds, found.states
     raise UnsupportedAttention("a packed forward pass differs from its own")

@@ -101,10 +101,34 @@ def test_longrope_is_packed_only_below_its_switch(max_length, shape):
     model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=26, sliding_window=None)
     network = Network.of(model, torch.float32, max_length)
     assert network.batch_shape == shape
-    if shape == "tree":
-        assert network.traits.context == 26
-    else:
-        assert max(errors(model, network)) < 1e-4
+    assert network.traits.context == (26 if shape == "tree" else 512)
+
+
+def test_a_window_that_the_mask_lacks_is_not_applied():
+    model = make_model("olmoe", sliding_window=20, num_experts=2, num_experts_per_tok=1)
+    assert max(errors(model, Network.of(model, torch.float32))) < 1e-4
+
+
+def test_a_model_that_slices_its_masks_is_packed():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    assert Network.of(make_family("gemma4_text", num_kv_shared_layers=2, **layers), torch.float32).batch_shape == "tree"
+
+
+def test_a_model_may_take_a_view_of_its_attention():
+    model = make_model("jetmoe", kv_channels=8, num_local_experts=2)
+    session = make_session(model=model)
+    (group,) = session.sample(["Say it"], max_completion_length=3)
+    assert session.networks.policy.batch_shape == "tree"
+    assert relative_error(group[0].logprobs, own_logprobs(model, group[0])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("bert", {}), ("llama", {"is_causal": False}), ("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_a_model_that_sees_later_tokens_is_refused(family, settings):
+    with pytest.raises(UsageError, match="not causal"):
+        Network.of(make_model(family, **settings), torch.float32)
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
-IMPLEMENTATION = "llmrl"
+IMPLEMENTATION, TRIAL_IMPLEMENTATION = "llmrl", "llmrl_trial"
 
 
 class UnsupportedAttention(Exception):
@@ -85,7 +85,32 @@ def _attention(
     scoring = Scoring(dim**-0.5 if scaling is None else scaling, sliding_window, softcap, sinks)
     layer: Any = module.layer_idx
     output = layout.attend(layer, grouped, key.squeeze(0), value.squeeze(0), scoring)
-    return output.transpose(0, 1).reshape(1, tokens, heads, -1), None
+    # Some models take a view of it.
+    return output.transpose(0, 1).reshape(1, tokens, heads, -1).contiguous(), None
+
+
+def _window_as_mask(
+    q_length: int, kv_length: int, device: Any, local_size: int | None = None, **others: Any
+) -> Tensor | None:
+    """Stands in for a mask, with its window in every entry. It has a mask's shape, since some models slice theirs."""
+    if local_size is None:
+        return None
+    return torch.full((1, 1, q_length, kv_length), local_size, dtype=torch.int32, device=device)
+
+
+def _trial_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **named: Any
+) -> tuple[Tensor, None]:
+    """The model's own pass obeys its mask, whatever window a layer names. A short text cannot tell them apart."""
+    window = None
+    if attention_mask is not None and attention_mask.dtype == torch.int32:
+        window, attention_mask = int(attention_mask.max()), None
+    # Llama 4's chunks reach the layout in another way.
+    if window != named.get("sliding_window") and not hasattr(module, "attn_temperature_tuning"):
+        raise UnsupportedAttention("a layer's mask has another window than the layer asks for")
+    return _attention(module, query, key, value, attention_mask, **named)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(TRIAL_IMPLEMENTATION, _trial_attention)
+AttentionMaskInterface.register(TRIAL_IMPLEMENTATION, _window_as_mask)
