@@ -8,5 +8,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-# A file's tests share their launches of several ranks, so they stay in one worker.
+# A file's tests share their models and servers, so they stay in one worker.
 pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -29,6 +29,7 @@ def test_example_runs(name, model_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("command", re.findall(r"^llmrl (classic .*)", (ROOT / "docs/methods.md").read_text(), re.M))
+@pytest.mark.long
 def test_each_methods_command_runs(command, tmp_path):
     is_neural, is_planner = "CartPole" in command, "iteration" in command
     short = [] if is_planner else ["--total_steps", "1200"] if is_neural else ["--episodes", "20"]

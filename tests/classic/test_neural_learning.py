@@ -46,6 +46,7 @@ class Mirror(gym.Env):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.long
 def test_a_delayed_reward_is_found(name):
     # Action 0 takes 0.3 and stops. Action 1, then 0, then 1 earns 3; a wrong turn earns nothing.
     rewards = [[0.3, 0], [0, 0], [0, 3], [0, 0]]
@@ -56,6 +57,7 @@ def test_a_delayed_reward_is_found(name):
 
 
 @pytest.mark.parametrize("name", POLICY_GRADIENTS)
+@pytest.mark.long
 def test_continuous_actions(name):
     policy = train(name, Mirror(), 4000, learning_rate=0.005).policy
     assert [policy.act([shown])[0] for shown in (-0.5, 0.5)] == pytest.approx([-0.5, 0.5], abs=0.2)
@@ -90,6 +92,7 @@ LARGEST = float(np.finfo(np.float32).max)
         ("ppo", [1e9 + 0.1], [1e9 + 0.5], np.float64, [1e9 + 0.4], [0.1]),
     ],
 )
+@pytest.mark.long
 def test_actions_are_learned_within_any_bounds(name, low, high, dtype, best, unit, tmp_path):
     env = Dial(gym.spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype), best, unit)
     classic.save_policy(train(name, env, 1500, learning_rate=0.02).policy, tmp_path)
@@ -97,6 +100,7 @@ def test_actions_are_learned_within_any_bounds(name, low, high, dtype, best, uni
 
 
 @pytest.mark.parametrize("name", ["baseline", "one_step", "n_step", "gae", "ppo", "dqn"])
+@pytest.mark.long
 def test_a_time_limit_bootstraps(name, endless_reward):
     fast = {"learning_rate" if name == "dqn" else "value_learning_rate": 0.1}
     assert train(name, endless_reward, 3000, gamma=0.9, **fast).values(0) == pytest.approx(10, abs=0.2)
@@ -117,6 +121,7 @@ def test_only_clipping_stops_a_long_update():
     assert 0.59 < chance_of_the_better_action("clip") < 0.8 < chance_of_the_better_action("none")
 
 
+@pytest.mark.long
 def test_ppo_learns_cartpole():
     policy = classic.ppo("CartPole-v1", PPOConfig(total_steps=12_000)).policy
     assert classic.evaluate(policy, "CartPole-v1", episodes=5).mean() > 200

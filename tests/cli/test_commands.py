@@ -232,6 +232,7 @@ def test_help_and_typos_load_no_heavy_library():
     assert "--cliprange_value" in finished.stdout
 
 
+@pytest.mark.long
 def test_accelerate_launch(options):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", RECIPES / "accelerate/single.yaml"]
     subprocess.run([*launcher, "-m", "llmrl", "grpo", *options], check=True)

@@ -22,6 +22,8 @@ from tests.distributed import from_folders, ranked_runs, short_of_memory
 from tests.models.test_origin import tensors_in
 from tests.tiny import VOCABULARY, read_log, relative_error, weights_of
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 PARALLELISM = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}
 

@@ -24,6 +24,7 @@ print(json.dumps([[log["step"] for log in each if "reward" in log] for each in l
 """
 
 
+@pytest.mark.long
 def test_wandb_and_trackio_keep_one_run_across_resumes(tmp_path):
     pytest.importorskip("wandb")
     homes = ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "TRACKIO_DIR")

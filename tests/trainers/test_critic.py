@@ -18,6 +18,7 @@ def dna_tokenizer():
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
+@pytest.mark.long
 def test_ppo_learns_on_a_vocabulary_without_english(tmp_path, critic, capsys):
     def share_of_g(texts):
         return [text.count("G") / 6 for text in texts]

@@ -190,6 +190,7 @@ def test_ppo_equals_its_formula(tmp_path, critic, lam):
         ("ppo", {"critic": "separate", "use_peft": True, "max_steps": 50, "learning_rate": 3e-3}),
     ],
 )
+@pytest.mark.long
 def test_reward_rises(tmp_path, kind, options):
     model = make_model(stop_ids=[1], initializer_range=0.2)
     settings = {"max_steps": 20, "num_generations": 8, "max_completion_length": 5, "learning_rate": 1e-2, **options}

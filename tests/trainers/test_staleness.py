@@ -207,6 +207,7 @@ def python(*arguments):
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.long
 def test_on_two_ranks_with_replicated_and_with_sharded_weights(tmp_path):
     server = FakeVllm(make_model())
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port())]
@@ -215,6 +216,7 @@ def test_on_two_ranks_with_replicated_and_with_sharded_weights(tmp_path):
     assert ranks.returncode == 0, ranks.stderr
 
 
+@pytest.mark.long
 def test_after_a_kill_every_row_is_trained_on_once(tmp_path):
     killed = python("-m", "tests.ahead", tmp_path)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
