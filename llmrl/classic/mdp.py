@@ -84,6 +84,11 @@ class MDP:
                 f"planning needs a model, and {inner} has no `P` and `initial_state_distrib` as FrozenLake-v1 does; "
                 "use a method that learns from samples"
             )
+        if getattr(inner, "fickle_passenger", False) and inner.fickle_probability > 0:
+            raise UsageError(
+                "planning needs a model, and Taxi's `P` leaves out fickle_passenger, whose change of mind is no part "
+                "of the state; turn it off, or use a method that learns from samples"
+            )
         actions = int(inner.action_space.n)
         outcomes = [
             (state * actions + action, *outcome)

@@ -191,3 +191,14 @@ def test_bad_arrays(change, message):
 def test_bad_policies(small_mdp, policy):
     with pytest.raises(UsageError, match="policy"):
         exact_values(small_mdp, policy, 0.9)
+
+
+@planners
+def test_a_fickle_passenger_is_refused_since_the_table_leaves_it_out(plan):
+    with pytest.raises(UsageError, match="fickle_passenger"):
+        plan(make_env("Taxi-v4", fickle_passenger=True))
+
+
+def test_prediction_has_no_exact_values_for_a_fickle_passenger():
+    history = classic.td_zero(make_env("Taxi-v4", fickle_passenger=True), classic.TDConfig(episodes=2)).history
+    assert (len(history.value_errors), len(history.value_changes)) == (0, 2)
