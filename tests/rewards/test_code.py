@@ -295,3 +295,44 @@ def test_check_does_not_take_tests_for_gold_answers(tmp_path):
     found = preflight(make_trainer(tmp_path, rewards=[low_ids, reward], rows=rows))
     ((level, text),) = [finding for finding in found if "code_reward" in finding[1]]
     assert level == "ok" and "pays no cheap reply" in text
+
+
+def fenced(*blocks):
+    return "\nThen:\n".join(f"```python\n{block}\n```" for block in blocks)
+
+
+def test_code_may_be_split_over_blocks():
+    calls_helper, helper = "def add(a, b): return plus(a, b)", "def plus(a, b): return sum([a, b])"
+    table = "table = {}\nfor n in range(9): table[n] = n\nprint(1 / 0)"
+    replies = [
+        fenced("import operator", "plus = operator.add", calls_helper),
+        fenced("from math import *", "from __future__ import annotations\ndef add(a, b): return fsum([a, b])"),
+        fenced(calls_helper, helper, "a = add(1, 2)\nsum = add(a, 1)\nassert sum == 0"),
+        fenced(table, "not Python at all", "def add(a, b): return table[a + b]"),
+    ]
+    assert scores(replies, ASSERTS) == [1] * 4
+    assert scores([fenced(helper, RIGHT)], "assert add(1, 2) == plus(2, 1) == 3") == [1]
+    assert scores([fenced("import sys", "def main(): print(sys.stdin.read())", "main()")], [["3", "3"]]) == [1]
+
+
+def test_of_rival_solutions_only_the_last_counts():
+    falls_back = "first = add\ndef add(a, b): return first(a, b)"
+    replies = [fenced(RIGHT, HALF_RIGHT), fenced(HALF_RIGHT, RIGHT), fenced(RIGHT, falls_back)]
+    assert scores(replies, ASSERTS, partial_credit=True) == [0.5, 1, 0]
+    assert scores([fenced("print(3)", "print(4)"), fenced("print(4)", "print(3)")], [["", "3"]]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("tests", "entry_point"),
+    [("assert sum([1, 2]) == 3", None), ("assert abs(sum([1, 2]) - 3) < 1", None), ([[[[1, 2]], 3]], "sum")],
+)
+def test_the_function_may_be_named_like_a_builtin(tests, entry_point):
+    replies = ["def sum(xs): return xs[0] + xs[1]", "def sum(xs): return 0\ndef abs(x): return 0", "other = 1"]
+    assert scores(replies, tests, entry_point) == [1, 0, 0]
+
+
+def test_a_builtins_name_gives_no_say_in_the_verdict(caplog):
+    assert scores(["def any(n): return n", "def any(n): return 7"], [[[1], 1]], "any") == [1, 0]
+    assert scores(["abs = int"], f"{RIGHT}\nassert abs(add(1, 2)) == 3") == [None]
+    assert scores(["min = max = sum"], "assert min([1]) == 1\nassert max([1]) == 1") == [None]
+    assert "which of max, min" in caplog.text

@@ -4,6 +4,7 @@ It reads a job from stdin, and prints the job's token with the verdict. The repl
 read, so it never holds the tests or the token.
 """
 
+import builtins
 import ctypes
 import json
 import os
@@ -58,8 +59,11 @@ def _tests_namespace(job: dict[str, Any], bridge: Bridge) -> dict[str, Any]:
     loaded = bridge.receive()[1](job["code"])
     namespace = vars(_new_module("__main__"))
     for name in job["names"]:
-        with suppress(AttributeError):
+        try:
             namespace[name] = getattr(loaded, name)
+        except AttributeError:
+            if hasattr(builtins, name):  # Python's own `sum` must not pass the tests for the reply.
+                namespace[name] = None
     # A star import must not bring the reply's own `abs` or `sorted`.
     vars(_new_module("solution")).update(__all__=[], __getattr__=lambda name: getattr(loaded, name))
     return namespace

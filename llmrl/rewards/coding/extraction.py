@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from llmrl.rewards.coding.names import missing_code
+
 MAX_CHARACTERS = 200_000
 
 _OPENING_FENCE = re.compile(r"(?P<indent> *+)[^`]*+(?P<ticks>`{3,}+) *+(?P<language>[\w+#-]*+)[^`\"']*+")
@@ -16,7 +18,8 @@ _PYTHON = re.compile(r"(?i)py(?:thon)?3?")
 _ANSWER_TAG = re.compile(r"(?m)^\s?</?(?:answer|code)>|</(?:answer|code)>$")
 _CODE_START = re.compile(r"(?m)^(?:(?:async )?def \w++\(|class \w++[(:]|import \w|from [\w.]++ import |@\w|\w++ = )")
 _UNINDENTED_LINE = re.compile(r"(?m)^(?=\S)")
-_DOES_IO = re.compile(r"\b(?:input|stdin|print|stdout)\b")
+# It reads or prints, or is only the call of a `main` that does.
+_DOES_IO = re.compile(r"\b(?:input|stdin|print|stdout)\b|\A\s*+(?:if __name__ == .__main__.:\s++)?\w++\(\)\s*+\Z")
 _MAX_CUTS = 3
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 
@@ -91,13 +94,33 @@ def program_in(reply: str, starter: Starter, names: Collection[str]) -> str | No
     reply = _ANSWER_TAG.sub("", reply.replace("\r\n", "\n"))
     if blocks := _python_blocks(reply):
         # An example of its use often follows the solution.
-        likely = [block for block in blocks if (_defines(block, names) if names else _DOES_IO.search(block))]
-        if program := _joined(starter, (likely or blocks)[-1], _if_valid):
-            return program
+        likely = [n for n, block in enumerate(blocks) if (_defines(block, names) if names else _DOES_IO.search(block))]
+        place = max(likely, default=len(blocks) - 1)
+        if program := _joined(starter, blocks[place], _if_valid):
+            return _completed(program, names, blocks[:place], blocks[place + 1 :])
     # In a continuation, the first fence closes the one that the prompt opened.
     bare = reply if blocks is None else reply.partition("```")[0]
     bare = bare.strip().strip("`") if bare.lstrip().startswith("`") else bare
     return _joined(starter, bare, _without_ending) or _joined(starter, _from_first_statement(bare), _without_ending)
+
+
+def _completed(program: str, names: Collection[str], earlier: list[str], later: list[str]) -> str:
+    """With the imports and helpers that it needs from the reply's other blocks."""
+    before, after = (
+        [parsed(code) for code in map(textwrap.dedent, blocks) if _if_valid(code)] for blocks in (earlier, later)
+    )
+    if before or after:
+        with suppress(SyntaxError, RecursionError, ValueError):
+            # Tests prefer a class `Solution` to the function, and one in another block is a rival.
+            return _preceded(program, missing_code(program, set(names) - {"Solution"}, before, after))
+    return program
+
+
+def _preceded(code: str, helpers: str) -> str:
+    if not helpers:
+        return code
+    futures = "".join(re.findall(r"(?m)^from __future__ import .*\n", code))
+    return f"{futures}{helpers}\n{code.replace(futures, '', 1)}"
 
 
 def _joined(starter: Starter, code: str, valid_part: Callable[[str], str | None]) -> str | None:
@@ -110,10 +133,7 @@ def _joined(starter: Starter, code: str, valid_part: Callable[[str], str | None]
         return whole if whole and len(whole.rstrip()) > len(starter.source) else None
     # Many tokenizers start a continuation with a space.
     own = valid_part(textwrap.dedent(code)) or valid_part(code.lstrip())
-    if own is None or not starter.helpers:
-        return own
-    futures = "".join(re.findall(r"(?m)^from __future__ import .*\n", own))
-    return f"{futures}{starter.helpers}\n{own.replace(futures, '', 1)}"
+    return own and _preceded(own, starter.helpers)
 
 
 def _is_placeholder(statement: ast.stmt) -> bool:

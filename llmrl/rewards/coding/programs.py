@@ -3,12 +3,12 @@
 import ast
 import builtins
 import re
-import symtable
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from llmrl.rewards.coding.extraction import parsed
+from llmrl.rewards.coding.names import undefined_names
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "pytest": "pytest"}
 _CHECKING_CALL = re.compile(r"assert.*|raises|exit|fail")
@@ -80,8 +80,8 @@ def _with_ancestors(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> lis
     return family
 
 
-def _used_names(statements: list[ast.stmt]) -> set[str]:
-    return {each.id for statement in statements for each in ast.walk(statement) if isinstance(each, ast.Name)}
+def _used_names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _rename_hidden_tests(statements: list[ast.stmt]) -> None:
@@ -133,13 +133,22 @@ def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _undefined_names(source: str) -> set[str]:
-    tables = [top := symtable.symtable(source, "tests.py", "exec")]
-    for table in tables:
-        tables += table.get_children()
-    symbols = [symbol for table in tables for symbol in table.get_symbols()]
-    used = {symbol.get_name() for symbol in symbols if symbol.is_global() and symbol.is_referenced()}
-    return used - {each.get_name() for each in top.get_symbols() if each.is_assigned() or each.is_imported()}
+def _tested_builtins(statements: list[ast.stmt], undefined: set[str]) -> set[str]:
+    """Those that an assertion calls on plain data, as `assert abs(sum(1, 2) - 3) < 1` does with `sum`."""
+    tested: list[ast.expr] = []
+    for node in (each for statement in statements for each in ast.walk(statement)):
+        if isinstance(node, ast.Assert):
+            tested.append(node.test.left if isinstance(node.test, ast.Compare) else node.test)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").startswith("assert"):
+            tested += node.args[:1]
+    types = {name for name, value in vars(builtins).items() if isinstance(value, type)}
+    return {
+        call.func.id
+        for expression in tested
+        for call in ast.walk(expression)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in undefined
+        if _used_names([*call.args, *call.keywords]) <= types
+    }
 
 
 def _imports(statements: list[ast.stmt]) -> set[str]:
@@ -172,7 +181,7 @@ def read_program(source: str, entry_point: str | None, helpers: str) -> Program:
         statements += parsed("\n".join(_calls_of_tests(statements, entry_point))).body
         steps = [(helpers, False), *_steps(statements)]
         whole = "\n".join(step for step, _ in steps if not step.startswith("from __future__"))
-        undefined = _undefined_names(whole)
+        undefined = undefined_names(whole)
     except SyntaxError as error:
         raise UnusableTests(f"they are not valid Python ({error.msg})") from None
     # In `math.isclose(f(1), 2)`, the reply does not get to say what `math` is.
@@ -187,6 +196,11 @@ def read_program(source: str, entry_point: str | None, helpers: str) -> Program:
     for statement in statements:
         if isinstance(statement, ast.ImportFrom) and statement.module == "solution":
             names |= {alias.name for alias in statement.names} - {"*"}
+    if not names and entry_point is None:
+        # The reply may replace only one builtin, or it could supply the `abs` that judges its `sum`.
+        names = _tested_builtins(statements, undefined)
+        if len(names) > 1:
+            raise UnusableTests(f"no entry_point column says which of {', '.join(sorted(names))} the reply defines")
     if not names:
         raise UnusableTests("they use nothing that the reply defines")
     steps.insert(0, ("\n".join(f"import {module} as {name}" for name, module in modules.items()), False))

@@ -13,9 +13,13 @@ from llmrl.rewards.coding.programs import Program, UnusableTests, read_program
 _INPUTS = ("input", "inputs", "stdin")
 _OUTPUTS = ("output", "outputs", "expected_output", "expected", "stdout")
 
-# JSON has no tuples, and its keys are text.
+# JSON has no tuples, and its keys are text. The imports matter where the reply's function is named like a builtin.
 _SAME = """
+def _is_accepted(actual, accepted):
+    from builtins import any
+    return any(same(actual, expected) for expected in accepted)
 def same(actual, expected):
+    from builtins import all, dict, float, int, isinstance, len, list, map, str, tuple, zip
     if isinstance(expected, list | tuple):
         return isinstance(actual, list | tuple) and len(actual) == len(expected) and all(map(same, actual, expected))
     if isinstance(expected, dict):
@@ -84,7 +88,7 @@ def _calls(pairs: list[tuple[Any, Any]], function: str, *, may_be_wrapped: bool)
         # APPS puts some of its expected values in a list of one.
         is_wrapped = may_be_wrapped and isinstance(expected, list) and len(expected) == 1
         accepted = [expected, *expected] if is_wrapped else [expected]
-        lines.append(f"assert any(map(same, [{target}({arguments})] * 2, {accepted!r}))")
+        lines.append(f"assert _is_accepted({target}({arguments}), {accepted!r})")
     return "\n".join(lines)
 
 
