@@ -30,6 +30,22 @@ def lone_option(text: str, letters: str) -> str | None:
     return next((letter for letter in letters if letter.casefold() == bare), None)
 
 
+def option_with_text(text: str, letters: str, prompt: str) -> str | None:
+    """The letter of the prompt's last option that has exactly this text."""
+    label = rf"(?<!\w)([{re.escape(letters)}])[.):\]]"
+    ending = rf"\.? *+(?:$|<|\[/|[,;]? *+\(?{label})"  # `<` and `[/` open a chat template's closing token.
+    found = re.findall(rf"(?m){label} ++(?i:{re.escape(text.removesuffix('.'))})(?={ending})", prompt.replace("**", ""))
+    return found[-1][0] if found and text else None
+
+
+def without_initials(text: str, prompt: str) -> str:
+    """Where the prompt has the option `C. E. coli`, the `E.` of `E. coli` is dropped, since it picks nothing."""
+    for label, initial, name in re.findall(r"(?m)^[ (]*+([A-Z])[.):] ++([A-Z])\. (\w\w++)", prompt):
+        if initial != label:
+            text = text.replace(f"{initial}. {name}", name)
+    return text
+
+
 def picked_options(reply: str, letters: str, prompt: str = "", *, cut: bool = False) -> list[str]:
     """The option that a reply commits to; several if it lists them, none if it names none."""
     if (tagged := last_tagged(reply)) is not None:

@@ -4,6 +4,7 @@ Only what follows the reasoning is graded, and only an answer that the reply com
 answers is right only if each of them is. A row whose gold answer cannot be read gets None.
 """
 
+import functools
 import numbers
 import re
 import unicodedata
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llmrl.errors import UsageError
-from llmrl.rewards.choices import lone_option, marked_options, picked_options
+from llmrl.rewards.choices import lone_option, marked_options, option_with_text, picked_options, without_initials
 from llmrl.rewards.maths.gold import read_gold
 from llmrl.rewards.maths.grading import MathGrader
 from llmrl.rewards.options import require_positive
@@ -86,11 +87,11 @@ def multiple_choice_reward(
         raise UsageError(f"multiple_choice_reward: letters must be a string such as 'ABCD', not {letters!r}.")
 
     def grade(reply: str, gold: Any, prompt: str, cut: bool) -> Verdict:
-        picked = set(picked_options(reply, letters, prompt, cut=cut))
+        picked = set(picked_options(without_initials(reply, prompt), letters, prompt, cut=cut))
         # Sets such as ARC number the options of some questions, and the prompt then shows no letters.
         if not picked and isinstance(gold, str) and re.fullmatch("[1-9]", gold) and _numbers_options(prompt):
             return _match(set(picked_options(reply, "123456789", prompt, cut=cut)), {gold})
-        return _match(picked, _gold_options(gold, letters))
+        return _match(picked, _gold_options(gold, letters, prompt))
 
     verdicts = [grade(*row) for row in _rows(texts, answer, rendered_prompts, truncated)]
     return scores("multiple_choice", verdicts, log_metric, log_extra)
@@ -104,13 +105,13 @@ def _rows(
 ) -> Iterator[tuple[str, Any, str, bool]]:
     prompts = [""] * len(texts) if rendered_prompts is None else rendered_prompts
     cuts = [False] * len(texts) if truncated is None else truncated
-    return zip(conclusions(texts, rendered_prompts), map(_concluded, answer), prompts, cuts, strict=True)
+    concluded = functools.cache(_concluded)  # Every reply of a group has the same gold.
+    golds = (concluded(gold) if isinstance(gold, str) else gold for gold in answer)
+    return zip(conclusions(texts, rendered_prompts), golds, prompts, cuts, strict=True)
 
 
-def _concluded(gold: Any) -> Any:
+def _concluded(gold: str) -> str:
     """A fine-tuning set's gold is a whole reply, with its reasoning and perhaps an `<answer>` element."""
-    if not isinstance(gold, str):
-        return gold
     (conclusion,) = conclusions([gold], None)
     return ", ".join(last_tagged(conclusion) or [conclusion])
 
@@ -128,16 +129,25 @@ def _gold_texts(gold: Any) -> list[str]:
     return [str(gold), str(gold).removesuffix(".0"), *([f"{gold:.15g}"] if isinstance(gold, float) else [])]
 
 
-def _gold_options(gold: Any, letters: str) -> set[str]:
+def _gold_options(gold: Any, letters: str, prompt: str) -> set[str]:
     text = str(gold).replace("**", "").strip()
     if re.fullmatch(r"\d{1,3}(?:\.0)?", text):
         index = text.removesuffix(".0")
         return set(lone_option(index, letters) or letters[int(index) : int(index) + 1])
+    if option := lone_option(text, letters):
+        return {option}
+    if isinstance(gold, str) and (option := option_with_text(text, letters, prompt)):
+        return {option}
     # A worked solution may open with an option that it rules out.
-    if marked := set(marked_options(text, letters) or ()):
+    if marked := set(marked_options(without_initials(text, prompt), letters) or ()):
         return marked if len(marked) == 1 else set()
-    labelled = re.match(r"\(?(\w)[.):] ", text)
-    return set(lone_option(labelled[1] if labelled else text, letters) or "")
+    if not (labelled := re.match(r"\(?(\w)[.):] ++(.*)", text)):
+        return set()
+    option = lone_option(labelled[1], letters)
+    # Only the prompt can tell the name `E. coli` from the labelled option `E. cells`.
+    if re.match(r"[A-Z]\. [a-z]{3}", text) and option != option_with_text(labelled[2], letters, prompt):
+        return set()
+    return set(option or "")
 
 
 def _numbers_options(prompt: str) -> bool:

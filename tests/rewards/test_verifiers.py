@@ -356,3 +356,76 @@ def test_order_counts_where_it_has_a_meaning(gold, right, wrong):
 def test_bold_maths_is_read():
     replies = [rf"\boxed{{\boldsymbol{{{value}}}}}" for value in ("18", "19", r"\frac{1}{2}", "x + 1")]
     assert math_reward(replies, ["18", "18", "0.5", "1 + x"]) == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("form", ["VALUE", "The answer is VALUE.", r"\boxed{VALUE}"])
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("5 mW", "5 milliwatts", "5 MW"),
+        ("5 kg", "5 KG", "5 g"),
+        ("5 MHz", "5 mhz", "5 mHz"),
+        ("5 MWh", "5.0 MWh", "5 mWh"),
+        ("5 pJ", "5 pj", "5 PJ"),
+        (r"E = 5 \text{ MeV}", "e = 5 MeV", "E = 5 meV"),
+        (r"5 \text{ M}\Omega", "5 MΩ", r"5 \text{ m}\Omega"),
+    ],
+)
+def test_case_counts_where_it_makes_another_unit(form, gold, right, wrong):
+    assert math_reward([form.replace("VALUE", value) for value in (right, wrong)], [gold] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right"),
+    [
+        ("0,5", "1/2"),
+        ("-0,125", "-0.125"),
+        ("3,05", "3.05"),
+        ("3{,}5", "3.5"),
+        ("1.234,5", "1,234.5"),
+        ("1,5E+03", "1,500"),
+        ("2,5 kg", "2.5"),
+        ("12,5%", "0.125"),
+        ("2,50 €", "2.5"),
+        ("0,5; 1,5", "1.5, 0.5"),
+        ("1 / 2\n#### 0,5", "0,50"),
+    ],
+)
+def test_a_decimal_comma_is_read(gold, right):
+    assert math_reward([f"So we get {right}.", rf"\boxed{{{gold}}}", "5"], [gold] * 3) == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "disputed"), [("3,5", "5, 3", "3.5"), ("3,142", "3142", "3.142"), ("0,5", "0.5", "0 and 5")]
+)
+def test_a_reply_that_fits_the_other_reading_of_a_comma_is_unscored(gold, right, disputed):
+    scores, logged = graded(math_reward, [right, disputed, "4"], [gold] * 3)
+    assert (scores, logged["math_unreadable_gold"]) == ([1, None, 0], 1)
+
+
+@pytest.mark.parametrize(("gold", "reply"), [("(0,5)", "0.5"), ("0, 5", "0.5"), ("0,5,7", "0.5, 7"), ("1,500", "1.5")])
+def test_other_commas_are_no_decimal_point(gold, reply):
+    assert math_reward([reply], [gold]) == [0]
+
+
+@pytest.mark.parametrize("gap", ["\n", " "])
+@pytest.mark.parametrize(
+    ("gold", "option"),
+    [("E. coli", "C"), ("C. E. coli", "C"), ("A. Fleming", "B"), ("yeast", "A"), ("E. cells", "E"), ("D", "D")],
+)
+def test_a_gold_may_be_an_options_text(gap, gold, option):
+    prompt = gap.join(["Which?", "A. yeast", "B. A. Fleming", "C. E. coli", "D. yeast cells", "E. cells<|im_end|>"])
+    assert multiple_choice_reward(list("ABCDE"), [gold] * 5, [prompt] * 5) == [each == option for each in "ABCDE"]
+
+
+def test_an_initial_is_no_option():
+    assert multiple_choice_reward(["E"], ["E. coli"]) == [None]
+    replies, prompts = ["The answer is E. coli", "C. E. coli", "E"], ["C. E. coli\nD. yeast\nE. cells"] * 3
+    assert multiple_choice_reward(replies, ["E", "C", "Answer: E. coli"], prompts) == [0, 1, None]
+
+
+def test_a_groups_gold_is_read_once(monkeypatch):
+    read = []
+    monkeypatch.setattr("llmrl.rewards.verifiers._concluded", lambda gold: read.append(gold) or gold)
+    assert exact_match_reward(["a"] * 4, ["a", "a", "b", "b"]) == [1, 1, 0, 0]
+    assert read == ["a", "b"]

@@ -50,6 +50,11 @@ def test_a_tower_of_exponents_costs_only_its_own_row():
     assert logged["math_timeouts"] >= 2
 
 
+def test_no_formula_is_worked_out_for_a_plain_number(monkeypatch):
+    monkeypatch.setattr("llmrl.rewards.maths.grading._LATEX", None)
+    assert math_reward([TOWER, r"\boxed{((((((((7))))))))}", "3 + 4", "y = 2^{99999!}"], [7] * 4) == [0] * 4
+
+
 def test_the_callers_alarm_still_fires_and_leaves_no_stale_reply():
     class Interrupted(Exception):
         pass

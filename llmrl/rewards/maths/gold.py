@@ -5,12 +5,13 @@ import functools
 import json
 import numbers
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llmrl.rewards.commitment import last_list
 from llmrl.rewards.maths.answers import Expected, formulas, stated_answers
 from llmrl.rewards.maths.notation import has_words, spelling, tidy, unwrap
+from llmrl.rewards.maths.numbers import COMMA_NUMERAL, THOUSANDS, with_point
 from llmrl.rewards.maths.values import Value, option_letter, read_values
 from llmrl.rewards.replies import boxes
 
@@ -23,6 +24,8 @@ class Gold:
     text: str
     values: tuple[Value, ...]  # Empty where only a repetition of the text can be recognised.
     expected: Expected
+    has_decimal_comma: bool = False
+    rival: Gold | None = None  # The less likely reading of a comma between digits.
 
 
 def read_gold(gold: Any) -> Gold | None:
@@ -36,6 +39,36 @@ def read_gold(gold: Any) -> Gold | None:
 @functools.lru_cache(maxsize=64)  # Every reply of a group has the same gold.
 def _read(entries: tuple[str, ...], written: str) -> Gold:
     texts = [tidy(entry).strip() for entry in entries]
+    plain = _reading(texts, written)
+    # A decimal is seldom padded with zeros to look like `1,500`.
+    numerals = [
+        numeral
+        for text in texts
+        for numeral in COMMA_NUMERAL.finditer(text)
+        if not (THOUSANDS.fullmatch(numeral[0]) and numeral[0].endswith("0"))
+    ]
+    if not numerals:
+        return plain
+    pointed = [COMMA_NUMERAL.sub(with_point, text) for text in texts]
+    decimal = replace(_reading(pointed, ", ".join(pointed)), text=plain.text, has_decimal_comma=True)
+    used = [(numeral, value) for value in decimal.values for numeral in numerals if with_point(numeral) in value.latex]
+    if not used or decimal.values == plain.values or not all(value.number for value in decimal.values):
+        return plain
+    if any(_looks_decimal(numeral, value) for numeral, value in used):
+        return replace(decimal, rival=plain)
+    return replace(plain, rival=decimal)
+
+
+def _looks_decimal(numeral: re.Match[str], value: Value) -> bool:
+    """As `0,5`, `3,05`, `1.234,5` and `2,5 kg` do, while `3,5` could as well be a list."""
+    if THOUSANDS.fullmatch(numeral[0]):
+        return False
+    is_measure = value.unit or value.percent or "€" in numeral.string
+    is_scientific = value.latex.lstrip("+-") != with_point(numeral)
+    return bool(is_measure or is_scientific or re.search(r"^0,|,0\d|[. {]", numeral[0]))
+
+
+def _reading(texts: list[str], written: str) -> Gold:
     answers = [_answer(text) for text in texts]
     answer = ", ".join(found or text for found, text in zip(answers, texts))
     values = tuple(read_values(answer)) if all(answers) else ()

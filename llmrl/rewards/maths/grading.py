@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from llmrl.rewards.maths.answers import final_answers, formulas
 from llmrl.rewards.maths.gold import Gold
 from llmrl.rewards.maths.notation import TEXT_COMMAND, spelling, tidy
-from llmrl.rewards.maths.numbers import Number, rounds_to, same_number, with_e_notation
+from llmrl.rewards.maths.numbers import Number, rounds_to, same_number, with_decimal_points, with_e_notation
 from llmrl.rewards.maths.process import LatexComparer
 from llmrl.rewards.maths.units import units_conflict
 from llmrl.rewards.maths.values import NAME, Value, option_letter, read_values
@@ -28,8 +28,20 @@ class MathGrader:
     def grade(self, reply: str, gold: Gold | None, prompt: str, cut: bool) -> Verdict:
         if gold is None:
             return Verdict.UNREADABLE_GOLD
+        if not cut and reply == gold.text:
+            return Verdict.RIGHT
+        verdict = self._grade_reading(reply, gold, prompt, cut)
+        # A reply that is right only if the gold's comma means something else cannot be judged.
+        if gold.rival and verdict is not Verdict.RIGHT:
+            is_disputed = self._grade_reading(reply, gold.rival, prompt, cut) is Verdict.RIGHT
+            return Verdict.UNREADABLE_GOLD if is_disputed else verdict
+        return verdict
+
+    def _grade_reading(self, reply: str, gold: Gold, prompt: str, cut: bool) -> Verdict:
+        if gold.has_decimal_comma:
+            reply, prompt = with_decimal_points(reply), with_decimal_points(prompt)
         answers = final_answers(reply, gold.expected, prompt, cut=cut)
-        if spelling(", ".join(answers)) in gold.expected.spellings or (not cut and reply == gold.text):
+        if _repeats_gold(", ".join(answers), gold):
             return Verdict.RIGHT
         if not gold.values:
             return Verdict.UNREADABLE_GOLD
@@ -79,9 +91,11 @@ class MathGrader:
             return Verdict.RIGHT
         if _has_lost_order(gold.latex, guess.latex):
             return Verdict.WRONG
-        verdict = self._compare_latex(gold.latex, guess.latex)
-        # Whatever else equals a plain number is arithmetic that remains to be done.
-        return Verdict.WRONG if gold.number and verdict is Verdict.RIGHT else verdict
+        # Whatever else equals a plain number is arithmetic that remains to be done, so math-verify need not be asked.
+        if gold.number:
+            content = re.sub(r"\\[a-z]++ ?\{ ?\}", "", guess.latex)
+            return Verdict.WRONG if any(map(str.isalnum, content)) else Verdict.UNPARSED
+        return self._compare_latex(gold.latex, guess.latex)
 
     def _ask_math_verify(self, gold: str, guess: str) -> Verdict:
         try:
@@ -89,6 +103,14 @@ class MathGrader:
         except TimeoutError:
             return Verdict.TIMED_OUT
         return Verdict.UNPARSED if equal is None else Verdict.of(equal)
+
+
+def _repeats_gold(answer: str, gold: Gold) -> bool:
+    """Case aside, unless it makes another unit: `5 KG` is `5 kg`, but `5 MW` is not `5 mW`."""
+    if spelling(answer) not in gold.expected.spellings:
+        return False
+    guesses = read_values(answer, gold.values[0]) if any(value.unit for value in gold.values) else []
+    return not any(units_conflict(value.unit, guess.unit) for value, guess in zip(gold.values, guesses))
 
 
 def _as_collection(values: Sequence[Value], like: Sequence[Value]) -> str | None:

@@ -6,6 +6,11 @@ from decimal import Decimal
 from fractions import Fraction
 
 DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})++(?!\d)|\d++|(?=\.\d))(?:\.\d++)?(?:[eE][-+]?\d{1,3}(?!\d))?"
+# `0,5`, `3{,}5` and `1.234,5`, but no part of `1,2,3` or `(1,2)`.
+COMMA_NUMERAL = re.compile(
+    r"(?<![\d.,])(?P<whole>\d{1,3}(?:[. ]\d{3}){1,9}+|\d++)(?:,|\{,\})(?P<fraction>\d++)(?![.,]\d|\{,\}| ?[)\]])"
+)
+THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,|\{,\})\d{3}")
 
 _MIN_ROUNDED_DIGITS = 5
 _FLOAT_ERROR = Fraction(1, 10**15)
@@ -28,6 +33,16 @@ class Number:
 def with_e_notation(latex: str) -> str:
     """`2.7 \\times 10^{12}` as `2.7e12`."""
     return _SCIENTIFIC.sub(lambda match: f"{match[1]}e{''.join(filter(None, match.groups()[1:]))}", latex)
+
+
+def with_point(numeral: re.Match[str]) -> str:
+    """A match of `COMMA_NUMERAL`, read as a decimal."""
+    return f"{re.sub('[. ]', '', numeral['whole'])}.{numeral['fraction']}"
+
+
+def with_decimal_points(text: str) -> str:
+    """`0,5` as `0.5`. A comma that may separate thousands stays."""
+    return COMMA_NUMERAL.sub(lambda match: match[0] if THOUSANDS.fullmatch(match[0]) else with_point(match), text)
 
 
 def read_number(latex: str) -> Number | None:

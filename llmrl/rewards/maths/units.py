@@ -28,6 +28,9 @@ _METRIC = {
     "mol": "mole",
     "cal": "calorie",
     "ohm": "ohm",
+    "Wh": "",
+    "Sv": "sievert",
+    "Bq": "becquerel",
 }
 _OTHER = {
     "min": "minute min",
@@ -45,6 +48,8 @@ _OTHER = {
     "rad": "radian",
     "atm": "atmosphere",
     "mL": "ml",
+    "PW": "petawatt",  # Not every unit gets this prefix, since `PA` and `PV` are algebra.
+    "PJ": "petajoule",
     "am": "",
     "pm": "",
 }
@@ -118,7 +123,7 @@ def _plain_unit(latex: str) -> str:
     text = re.sub(r"\^\{\\circ\}", " degrees ", latex).replace(r"\Omega", "ohm").replace(r"\AA", "angstrom")
     text = re.sub(rf"({_EXPONENT})|{TEXT_COMMAND}|[{{}}]|\\cdot", lambda match: match[1] or " ", text)
     text = re.sub(r"(?i)\b([ap])\.? ?m\b\.?", lambda match: match[1].lower() + "m", re.sub(r"\\mu *+", "u", text))
-    return " ".join(text.split()).replace("k ohm", "kohm")
+    return re.sub(r"\b([kmM]) ohm", r"\1ohm", " ".join(text.split()))
 
 
 def _symbol(word: str) -> str | None:
