@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 lazy from annotationlib import Format
+
+lazy import torch
 
 from llmrl.errors import RunError, Terminated
 
@@ -128,10 +131,24 @@ def in_background(coroutine: Coroutine[Any, Any, Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
 
 
+def on_this_gpu(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Callable[[], Any]:
+    """The call, for another thread to make. Every thread starts on GPU 0, whichever is this rank's."""
+    gpu = torch.cuda.current_device() if "torch" in sys.modules and torch.cuda.is_initialized() else None
+
+    def call() -> Any:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        return function(*arguments, **keywords)
+
+    return call
+
+
 def start_async(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
+    call = on_this_gpu(function, *arguments, **keywords)
+
     async def awaited() -> Any:
         with exit_as_error():
-            return await function(*arguments, **keywords)
+            return await call()
 
     return in_background(awaited())
 

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-
-from llmrl.calls import Pending, exit_as_error, is_async, settled, start_async
+from llmrl.calls import Pending, exit_as_error, is_async, on_this_gpu, settled, start_async
 
 
 def _serve(jobs: queue.SimpleQueue) -> None:
@@ -29,16 +27,10 @@ class Worker:
         self._timeout = timeout
         self._thread: threading.Thread | None = None
         self._jobs: queue.SimpleQueue = queue.SimpleQueue()
-        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def start(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending:
-        def job() -> Any:
-            if self._gpu is not None:  # Every thread starts on GPU 0, whichever is this rank's.
-                torch.cuda.set_device(self._gpu)
-            return function(*arguments, **keywords)
-
         if is_async(function):
-            future = start_async(job)
+            future = start_async(function, *arguments, **keywords)
         else:
             if self._thread is None:
                 self._jobs = queue.SimpleQueue()
@@ -46,7 +38,7 @@ class Worker:
                 self._thread.start()
             future = Future()
             future.set_running_or_notify_cancel()
-            self._jobs.put((future, job))
+            self._jobs.put((future, on_this_gpu(function, *arguments, **keywords)))
         return Pending(future, time.monotonic() + self._timeout)
 
     def result(self, pending: Pending) -> Any:

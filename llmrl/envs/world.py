@@ -90,6 +90,11 @@ class World:
         try:
             if not callable(getattr(environment, "reset", None)):
                 raise UsageError(f"The environment {type(environment).__name__} needs a reset method.")
+            if hasattr(type(environment), "get_wrapper_attr"):
+                raise UsageError(
+                    f"{type(environment).__name__} is a Gymnasium environment. Hold it in a class of your own, whose "
+                    "reset returns text and whose on_reply calls step and returns Feedback(text, reward, done)."
+                )
             methods = _tool_methods(environment)
             if shared := methods.keys() & self.tools.keys():
                 raise UsageError(f"{min(shared)} is both a tool and a method of the environment.")

@@ -98,7 +98,7 @@ def adopt(model: Any, dtype: torch.dtype, max_length: int | None) -> Traits:
     text.set_attn_implementation(own)
     scale, cap = _logit_transform(model) if output_head(model) is not None else (1.0, None)
 
-    switch = _position_switch(config)
+    switch = rope_switch(config)
     context = context_length(config)
     if switch is not None and max_length is not None and max_length <= switch:
         switch, context = None, switch
@@ -127,7 +127,7 @@ def _looks_ahead(model: Any, dtype: torch.dtype) -> bool:
     return all(map(differs, probe_tokens(model, 42).chunk(3)))
 
 
-def _position_switch(config: Any) -> int | None:
+def rope_switch(config: Any) -> int | None:
     """The length past which RoPE rescales all of a call's positions, where that is inside the context."""
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in (rope, *(nested for nested in rope.values() if isinstance(nested, dict))):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmrl.models.attention.choice import choose_layout
 from llmrl.models.network import Network
-from llmrl.models.probe import agree, probe_tokens
+from llmrl.models.probe import agree, probe_tokens, rope_switch
 from llmrl.packing import build_tree
 from llmrl.types import Batch, Tokens
 
@@ -18,10 +18,10 @@ def is_decoder(model: Any) -> bool:
 
 
 class PaddedClassifier:
-    shape: ClassVar[Literal["rows"]] = "rows"
-
     def __init__(self, model: Any) -> None:
         self._model = model
+        # Under longrope, a long row changes how the others' positions are encoded.
+        self.shape: Literal["rows", "single"] = "single" if rope_switch(model.config.get_text_config()) else "rows"
         self._arguments = {"use_cache": False} if is_decoder(model) else {}
 
     @torch.no_grad()

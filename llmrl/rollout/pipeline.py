@@ -17,7 +17,7 @@ from statistics import fmean
 from threading import Thread
 from typing import Any
 
-from llmrl.calls import Pending
+from llmrl.calls import Pending, on_this_gpu
 from llmrl.copies import own_copy
 from llmrl.distributed.groups import gather_groups
 from llmrl.distributed.ranks import Ranks
@@ -223,7 +223,7 @@ class Pipeline:
             except BaseException as error:  # It waits for the next `take`, so that this step is not lost.
                 self._failure = error
 
-        thread = Thread(target=drive, name="llmrl-ahead", daemon=True)
+        thread = Thread(target=on_this_gpu(drive), name="llmrl-ahead", daemon=True)
         thread.start()
         self._background = thread, stop
 

@@ -4,6 +4,7 @@ import threading
 from enum import Enum
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 
@@ -112,3 +113,8 @@ def test_calls_run_on_the_ranks_gpu(monkeypatch):
     torch.cuda.set_device(1)
     world = world_of([({"name": "plain"}, torch.cuda.current_device), ({"name": "awaited"}, awaited)])
     assert answers(world, ("plain", {}), ("awaited", {}))[0] == ["1", "1"]
+
+
+def test_a_gymnasium_environment_is_told_what_to_do():
+    with pytest.raises(UsageError, match=r"Gymnasium environment.*on_reply calls step"):
+        World((), partial(gymnasium.make, "FrozenLake-v1"), timeout=20, max_output=1000)

@@ -30,6 +30,13 @@ def test_scores_are_the_models_own_alone_or_in_a_batch(family, pad, budget):
     assert model.config.pad_token_id == pad
 
 
+def test_under_longrope_a_long_reply_changes_no_other_score():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = make_classifier(rope_parameters=rope | {"original_max_position_embeddings": 20})
+    reward = RewardModel(model, make_tokenizer())
+    assert reward(PROMPTS, REPLIES)[1] == pytest.approx(reward(PROMPTS[1:2], REPLIES[1:2])[0], abs=1e-6)
+
+
 def test_a_last_token_that_also_pads_draws_no_warning(monkeypatch):
     warnings = []
     monkeypatch.setattr("transformers.modeling_utils.logger.warning_once", warnings.append)
