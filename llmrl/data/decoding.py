@@ -1,4 +1,4 @@
-"""Keeps `datasets` from fetching a picture's URL, which its Image feature does whenever a row is read.
+"""Gives rows as plain values, and keeps `datasets`' Image feature from fetching a URL whenever a row is read.
 
 A stream's own `decode(False)` is not enough: each `map`, `filter` or `interleave_datasets` has its own features, and
 decodes with those. So every step is reached, through the library's private attributes.
@@ -12,6 +12,8 @@ from types import MethodType
 from typing import Any
 
 import datasets
+import numpy as np
+import pandas as pd
 from datasets.iterable_dataset import _BaseExamplesIterable
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
@@ -51,32 +53,58 @@ class _Undecoded(dict):
     def __deepcopy__(self, memo: Any) -> Any:
         return _LocalImage().decode_example(self)
 
+    def __eq__(self, other: object) -> bool:
+        """`datasets` leaves a list undecoded if its first item equals what is stored."""
+        return isinstance(other, _Undecoded) and dict(self) == dict(other)
 
-def without_fetching(rows: Any) -> Any:
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def plain_rows(rows: Any) -> Any:
+    """Rows of Python's own values. Tensors and arrays would round numbers and turn a null into NaN."""
+    if isinstance(rows, pd.DataFrame):
+        return _without_arrays(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+    if isinstance(rows, datasets.IterableDataset):
+        rows = rows.with_format(None)
+    elif isinstance(rows, datasets.Dataset) and rows.format["type"] not in (None, "custom"):
+        rows = rows.with_format(None, rows.format["columns"], rows.format["output_all_columns"])
+    return _without_fetching(rows)
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas reads each list in a Parquet file as an array."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    return [*map(_without_arrays, items)] if isinstance(items, list) else items
+
+
+def _without_fetching(rows: Any) -> Any:
     """A copy in which no Image feature fetches, or `rows` itself if it has none."""
     if (local := _with_local_images(rows)) is rows:
         return rows
     is_transformed = isinstance(local, datasets.Dataset) and local.format["type"] == "custom"
     if isinstance(local, datasets.Dataset | datasets.IterableDataset) and not is_transformed:
         # No code of the user's runs after these features, so none needs the pixels.
-        for image in _decoding_images(local.info.features):
+        for image in decoding_images(local.info.features):
             image.is_lazy = image.mode in (None, "RGB")
     return local
 
 
-def _decoding_images(feature: Any) -> Iterator[Any]:
+def decoding_images(feature: Any) -> Iterator[Any]:
     if isinstance(feature, datasets.Image) and feature.decode:
         yield feature
     elif isinstance(feature, Mapping):
-        yield from (*_decoding_images(part) for part in feature.values())
+        yield from (*decoding_images(part) for part in feature.values())
     elif isinstance(feature, datasets.List | datasets.LargeList):
-        yield from _decoding_images(feature.feature)
+        yield from decoding_images(feature.feature)
 
 
 def _with_local_images(value: Any) -> Any:
     """Only what leads to an Image feature is copied."""
     if isinstance(value, datasets.Features):
-        replacements = {id(image): _LocalImage(image.mode) for image in _decoding_images(value)}
+        replacements = {id(image): _LocalImage(image.mode) for image in decoding_images(value)}
         return copy.deepcopy(value, replacements) if replacements else value
     # A stream that decodes in threads maps a partial of its features' method over the rows.
     if isinstance(value, MethodType) and isinstance(value.__self__, datasets.Features):

@@ -12,8 +12,9 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmrl.data.decoding import without_fetching
+from llmrl.data.decoding import decoding_images, plain_rows
 from llmrl.data.formats import DECOMPRESSORS, TEXT_READERS, Columns
+from llmrl.data.pictures import FOLDER_COLUMN
 from llmrl.data.storage import CHUNK_ROWS, chunk_rows, store
 from llmrl.errors import UsageError
 
@@ -42,7 +43,7 @@ def load_rows(
         if files:
             _check_choice(source, "subset", subset, [])
             _check_choice(source, "split", split, ["train"])
-            rows = _read_files(files, columns)
+            rows = _read_files(files, columns, file_folders(files) if "image" in wanted else [])
         elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             rows = _load_saved(path, subset, split)
         elif path.is_dir():
@@ -58,7 +59,7 @@ def load_rows(
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise UsageError(f"{source}: {missing}{cause or error}") from error
 
-    rows = without_fetching(rows)
+    rows = plain_rows(rows)
     first = next(iter(rows), None)  # A stream may not know its columns in advance.
     if first is None:
         raise UsageError(f"{source} has no rows.")
@@ -100,13 +101,29 @@ def data_files(source: str | Sequence[str | PathLike]) -> list[Path]:
     return list(map(Path, found))
 
 
-def _read_files(paths: Sequence[Path], columns: Columns) -> datasets.Dataset:
-    """Each file may spell the columns in its own way."""
-    return store(
-        chunk.rename_columns(_renames(str(path), chunk.column_names, columns))
-        for path in paths
-        for chunk in _read_file(path, columns)
-    )
+def file_folders(paths: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys(path.absolute().parent for path in paths))
+
+
+def _read_files(paths: Sequence[Path], columns: Columns, folders: Sequence[Path] = ()) -> datasets.Dataset:
+    """Each file may spell the columns in its own way. Of several `folders`, each row notes its own."""
+
+    def chunks(path: Path) -> Iterator[pa.Table]:
+        for chunk in _read_file(path, columns):
+            chunk = chunk.rename_columns(_renames(str(path), chunk.column_names, columns))
+            if len(folders) > 1:
+                chunk = chunk.append_column(FOLDER_COLUMN, pa.repeat(folders.index(path.absolute().parent), len(chunk)))
+            yield chunk
+
+    return store((chunk for path in paths for chunk in chunks(path)), dict(_image_features(paths, columns)))
+
+
+def _image_features(paths: Sequence[Path], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Only a Parquet file's metadata tells them from other records."""
+    for path in (path for path in paths if _kind(path) == ".parquet"):
+        features = datasets.Features.from_arrow_schema(pq.read_schema(path))
+        renames = _renames(str(path), list(features), columns)
+        yield from ((renames.get(name, name), each) for name, each in features.items() if any(decoding_images(each)))
 
 
 def _read_file(path: Path, columns: Columns) -> Iterator[pa.Table]:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ _SHAREGPT_ROLES = {
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content|from|value)['"]\s*:""")
 _ITEM_END = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(?P<gap>\s++(?=['"{]))?""")
 _PICTURE_COLUMN = re.compile(r"(?i)(?:image|img|picture|photo)s?(?:[_ ](?:path|url|file|filename)s?)?")
-_PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)(?:\?\S*|['\"]\])?\s*$|^data:image/")
+_PICTURE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif)(?:\?\S*|['\"]\])?\s*$|^data:image\b")
 _MAY_HOLD_PICTURES = re.compile(r"(?i)image|img|picture|photo|screenshot|figure|diagram|^file_name$")
 
 
@@ -38,6 +39,11 @@ def parsed_cell(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return ast.literal_eval(_ITEM_END.sub(lambda end: end[0] + "," * bool(end["gap"]), value.strip()))
     return value
+
+
+def is_null(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_message(turn: Any) -> bool:
@@ -91,8 +97,7 @@ def as_prompt(value: Any) -> Prompt:
     if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(map(is_message, prompt)))) or not prompt:
         raise UsageError(f"A prompt must be text, or messages with a role and content, not {value!r:.80}.")
     for turn in prompt if isinstance(prompt, list) else ():
-        # Templates would print "None", or the "nan" that pandas has for an empty cell.
-        if turn["role"] in ("system", "user") and ((content := turn.get("content")) is None or content != content):
+        if turn["role"] in ("system", "user") and is_null(turn.get("content")):  # Templates would print "None".
             raise UsageError(f"A {turn['role']} message has no content: {turn!r:.80}.")
     return prompt
 
@@ -125,7 +130,7 @@ def is_chat(value: Any) -> bool:
 
 def with_answer(row: Mapping[str, Any], gold_reply: Message | None) -> Mapping[str, Any]:
     """verl keeps the gold answer in `reward_model.ground_truth`. A row's own `answer` wins."""
-    if row.get("answer") is not None:
+    if not is_null(row.get("answer")):
         return row
     if isinstance(verl := parsed_cell(row.get("reward_model")), Mapping) and "ground_truth" in verl:
         return {**row, "answer": verl["ground_truth"]}

@@ -10,24 +10,26 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 lazy from PIL import Image
 
-from llmrl.data.layouts import is_picture_part, parsed_cell, picture_columns
+from llmrl.data.layouts import is_null, is_picture_part, parsed_cell, picture_columns
 from llmrl.errors import UsageError
 from llmrl.pictures import FORMATS, Picture, Source, in_rgb, opened
 from llmrl.types import Message
 
 PICTURE_COLUMNS = ("image", "images")
+FOLDER_COLUMN = "llmrl:folder"  # which of its dataset's folders a row's file is in, where there are several
 MAX_PIXELS = 2**26  # 8,192 x 8,192, which takes 200 MB when decoded
 _ADDRESS = re.compile(r"(?i)[a-z][a-z0-9+.-]+://")
-_DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,")
+_DATA_URI = re.compile(r"(?i)data:[^,]*;base64,")
 
 
 def listed(cell: Any) -> list[Any]:
     """The pictures in a cell of `image` or `images`."""
     cell = parsed_cell(cell)
     items = cell if isinstance(cell, list | tuple) else [cell]
-    return [item for item in items if item is not None and not (isinstance(item, str) and not item.strip())]
+    return [item for item in items if not is_null(item) and not (isinstance(item, str) and not item.strip())]
 
 
 def _content_of(part: Mapping[str, Any]) -> Any:
@@ -108,12 +110,24 @@ def local_source(value: Any, folders: Sequence[Path]) -> Source:
         raise UsageError(f"A picture must be a PIL image, a path or a file's bytes, not {value!r:.60}.")
     if start := _DATA_URI.match(str(value)):
         return base64.b64decode(str(value)[start.end() :])
+    if str(value).startswith("file:///"):
+        value = Path.from_uri(str(value))
     if _ADDRESS.match(str(value).strip()):
         raise UsageError(f"llmrl fetches no picture from a URL ({value!s:.80}). Download it, and give its path.")
     if (file := find_file(value, folders)) is None:
         places = " or ".join(dict.fromkeys(map(str, (*folders, Path.cwd()))))
         raise UsageError(f"There is no picture {str(value)!r:.200}{'' if os.path.isabs(value) else f' in {places}'}.")
     return file
+
+
+def _check_range(image: Image.Image, name: str) -> None:
+    """Pillow reads 32-bit pixels as 0 to 255, and so would make any other scale all white or all black."""
+    if image.mode in ("I", "F"):
+        low, high = np.nanmin(values := np.asarray(image)), np.nanmax(values)
+        if low < 0 or high > 255 or (image.mode == "F" and 0 < high <= 1):
+            raise UsageError(
+                f"{name} has 32-bit pixels from {low:g} to {high:g}, and no stated white. Save it with 8 or 16 bits."
+            )
 
 
 def read_picture(value: Any, folders: Sequence[Path]) -> Picture:
@@ -127,6 +141,7 @@ def read_picture(value: Any, folders: Sequence[Path]) -> Picture:
                 raise UsageError(
                     f"{name} has {image.width:,} x {image.height:,} pixels. It must have from 1 to {MAX_PIXELS:,}."
                 )
+            _check_range(image, name)
             pixels = in_rgb(image)
     except UsageError:
         raise

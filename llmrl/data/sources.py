@@ -8,8 +8,8 @@ from typing import Any
 
 from llmrl.calls import exit_as_error
 from llmrl.copies import own_copy
-from llmrl.data.decoding import without_fetching
-from llmrl.data.files import data_files, is_file_list, load_rows
+from llmrl.data.decoding import plain_rows
+from llmrl.data.files import data_files, file_folders, is_file_list, load_rows
 from llmrl.errors import UsageError
 from llmrl.references import is_reference, resolve
 
@@ -61,7 +61,7 @@ def open_dataset(
         raise UsageError(f"{name} can be read only once. Pass the generator function itself, or a list of rows.")
     if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
         raise UsageError(f"{name} must be a dataset, a list of rows, a file or a hub name, not {rows!r}.")
-    return without_fetching(rows)
+    return plain_rows(rows)
 
 
 def folders_of(source: Any) -> list[Path]:
@@ -70,5 +70,5 @@ def folders_of(source: Any) -> list[Path]:
     if is_reference(source) or not (isinstance(source, str) or is_file_list(source)):
         return []
     if files := data_files(source):
-        return list(dict.fromkeys(file.absolute().parent for file in files))
+        return file_folders(files)
     return [folder] if (folder := Path(source).expanduser().absolute()).is_dir() else []

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import mmap
+import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,18 @@ class _ExactJson(datasets.Json):
 
     def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
         return None if example_data is None else json.loads(example_data)
+
+
+class _Pickled(_ExactJson):
+    """For values that JSON cannot hold. Only what `store` has just pickled is ever read this way."""
+
+    pa_type = pa.large_binary()
+
+    def encode_example(self, example_data: Any) -> Any:
+        return None if example_data is None else pickle.dumps(example_data)
+
+    def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
+        return None if example_data is None else pickle.loads(example_data)
 
 
 def _json_column(values: list[Any]) -> pa.Array:
@@ -78,35 +91,52 @@ def _memory_map(tables: Iterable[pa.Table]) -> tuple[list[pa.Table], str]:
     return [pa.ipc.open_stream(source).read_all() for _ in range(count)], digest
 
 
-def _common_schema(tables: list[pa.Table]) -> pa.Schema:
+def _common_schema(tables: list[pa.Table]) -> tuple[pa.Schema, set[str]]:
+    """With the columns to pickle: those that have several types, of which one may hold dates, decimals or bytes."""
     types: dict[str, pa.DataType] = {}
+    mixed, beyond_json = set(), set()
     for field in chain.from_iterable(table.schema for table in tables):
         known = types.setdefault(field.name, field.type)
-        if field.type not in (known, pa.null()):
-            types[field.name] = field.type if known == pa.null() else pa.json_()
-    return pa.schema(types)
+        if field.type not in (pa.json_(), pa.null(), *_NATIVE_TYPES.values()):
+            beyond_json.add(field.name)
+        if known == pa.null():
+            types[field.name] = field.type
+        elif field.type not in (known, pa.null()):
+            mixed.add(field.name)
+    types |= {name: _Pickled.pa_type if name in beyond_json else pa.json_() for name in mixed}
+    return pa.schema(types), mixed & beyond_json
 
 
-def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def _conform(table: pa.Table, schema: pa.Schema, pickled: Collection[str]) -> pa.Table:
     def column(field: pa.Field) -> pa.Array | pa.ChunkedArray:
         if field.name not in table.column_names or table[field.name].type == pa.null():
             return pa.nulls(len(table), field.type)
         values = table[field.name]
+        if field.name in pickled:
+            items = values.to_pylist()
+            items = map(_ExactJson().decode_example, items) if values.type == pa.json_() else items
+            return pa.array(map(_Pickled().encode_example, items), field.type)
         return values if values.type == field.type else _json_column(values.to_pylist())
 
     return pa.table([column(field) for field in schema], schema=schema)
 
 
-def store(chunks: Iterable[pa.Table]) -> datasets.Dataset:
-    """One dataset of all the chunks, holding only one of them in memory at a time."""
+def store(chunks: Iterable[pa.Table], stated: Mapping[str, Any]) -> datasets.Dataset:
+    """One dataset of all the chunks, holding only one of them in memory at a time.
+
+    A column gets its `stated` feature if that has the column's type.
+    """
     tables, digest = _memory_map(chunks)
     if not tables:
         return datasets.Dataset.from_list([])
-    schema = _common_schema(tables)
+    schema, pickled = _common_schema(tables)
     if any(table.schema != schema for table in tables):
-        tables, digest = _memory_map(_conform(table, schema) for table in tables)
+        tables, digest = _memory_map(_conform(table, schema, pickled) for table in tables)
     table = pa.concat_tables(tables)
     features = datasets.Features.from_arrow_schema(table.schema)
     features.update({field.name: _ExactJson() for field in schema if field.type == pa.json_()})
+    features.update({name: _Pickled() for name in pickled})
+    fitting = (field.name for field in datasets.Features(stated).arrow_schema if field in schema)
+    features.update({name: stated[name] for name in fitting})
     # Without a fingerprint, `Dataset` would make one by copying the whole table into memory.
     return datasets.Dataset(table, info=datasets.DatasetInfo(features=features), fingerprint=digest)

@@ -7,11 +7,11 @@ from typing import Any
 
 from llmrl.chat import ChatFormat
 from llmrl.data import layouts, pictures
-from llmrl.data.pictures import PICTURE_COLUMNS
+from llmrl.data.pictures import FOLDER_COLUMN, PICTURE_COLUMNS
 from llmrl.data.templates import filled, template_fields
 from llmrl.errors import UsageError
 from llmrl.types import Prompt, Task, has_picture_parts
-lazy from llmrl.data.decoding import without_fetching  # `datasets` is slow to import
+lazy from llmrl.data.decoding import plain_rows  # `datasets` is slow to import
 
 NumberedRow = tuple[int, Mapping[str, Any]]
 
@@ -62,7 +62,7 @@ class TaskReader:
 
     def read_prompts(self, prompts: Sequence[Prompt | Mapping[str, Any]]) -> list[Task]:
         """Each is a prompt, or a row that holds one."""
-        listed = list(prompts if isinstance(prompts, list | tuple) else without_fetching(prompts))
+        listed = list(prompts if isinstance(prompts, list | tuple) else plain_rows(prompts))
         if isinstance(prompts, str | Mapping) or any(map(layouts.is_message, listed)):
             raise UsageError("prompts is a list of texts, chats or rows. Put a single one in brackets.")
         rows = (prompt if isinstance(prompt, Mapping) else {self.prompt_column: prompt} for prompt in listed)
@@ -94,9 +94,12 @@ class TaskReader:
     def _render(self, number: int, row: Mapping[str, Any]) -> Task:
         if not isinstance(row, Mapping):
             raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
+        if FOLDER_COLUMN in row:
+            row = dict(row)
+            return replace(self, folders=[self.folders[row.pop(FOLDER_COLUMN)]])._render(number, row)
         picture_column = self._picture_column(row)
         prompt: Prompt
-        if self.prompt_template is None and not self.needs_prompt and self.prompt_column not in row:
+        if self.prompt_template is None and not self.needs_prompt and row.get(self.prompt_column) is None:
             prompt, gold_reply = [{"role": "user", "content": ""}], None
         elif self.prompt_template is None:
             column = self._prompt_column(row)
@@ -174,7 +177,9 @@ class TaskReader:
 
     def _prompt_column(self, row: Mapping[str, Any]) -> str:
         others = layouts.CONVERSATION_COLUMNS if self.prompt_column == "prompt" else ()
-        column = next((name for name in (self.prompt_column, *others) if name in row), self.prompt_column)
+        present = [name for name in (self.prompt_column, *others) if name in row] or [self.prompt_column]
+        # A row has a null in each column that only other rows or files have.
+        column = next((name for name in present if not layouts.is_null(row.get(name))), present[0])
         _require(row, column, "Name the one that holds the prompt in prompt_column.")
         return column
 

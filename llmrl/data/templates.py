@@ -4,16 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llmrl.data.layouts import is_chat, parsed_cell
+from llmrl.data.layouts import is_chat, is_null, parsed_cell
 from llmrl.errors import UsageError
 
 _NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
 _STEP = r"""\[(?P<index>-?\d+)\]|\[['"]?(?P<key>[^\]'"{}]+)['"]?\]|\.(?P<attribute>\w+)"""
+# Those of Python's format specs that plain text is unlikely to resemble, as `{a:b}` does.
+_FORM = r"(?:[^{}][<>^](?=\d))?[-+<>^,_.\d]*\d[-+<>^,_.\dA-Za-z%]*|(?:\+?[,_]|\+)[df]?|%(?:[A-Za-z][^{}]*)?"
+_NOT_FOR_NUMBERS = re.compile(r"(?:.?[<>^])?(?:[1-9]\d*)?(?:\.\d+)?s?|%[A-Za-z].*")
 # JSON examples, sets and the arguments of LaTeX commands, as in \boxed{answer}, are no fields and need no escaping.
 _PART = re.compile(
     rf"\{{\{{\{{(?P<braced>{_NAME})\}}\}}\}}|(?P<latex>\\(?!n[A-Z])[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+)"
     rf"|\{{\{{(?P<escaped>[^{{}}]*)\}}\}}"
-    rf"|\{{(?P<field>(?P<column>{_NAME})(?P<path>(?:{_STEP})*)(?::(?P<form>[-+<>^,_.\d]*\d[-+<>^,_.\dA-Za-z%]*))?)\}}"
+    rf"|\{{(?P<field>(?P<column>{_NAME})(?P<path>(?:{_STEP})*)(?::(?P<form>{_FORM}))?)\}}"
     r"|\{(?P<other>[^{}\n]+)\}"
 )
 
@@ -66,7 +69,9 @@ def _is_near_miss(text: str, row: Mapping[str, Any]) -> bool:
 
 
 def _text(value: Any, field: str, form: str = "") -> str:
-    if value is None:
+    if isinstance(value, str) and not _NOT_FOR_NUMBERS.fullmatch(form):  # A CSV file's numbers are text.
+        value = int(value) if re.fullmatch(r"\s*[-+]?\d+\s*", value) else float(value)
+    if is_null(value):
         raise UsageError(f"{field!r}, which prompt_template uses, has no value.")
     if is_chat(value):
         raise UsageError(

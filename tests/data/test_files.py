@@ -1,6 +1,8 @@
 import csv
 import json
 import os
+from datetime import date, datetime
+from decimal import Decimal
 
 import datasets
 import pyarrow as pa
@@ -125,6 +127,16 @@ def test_types_and_columns_may_change_late_in_a_file(tmp_path):
     rows = load_rows(save(tmp_path / "a.jsonl", [early] * CHUNK_ROWS + [{"answer": "7", "hint": "h", "new": [1]}]))
     assert rows[0] == {**early, "new": None}
     assert rows[-1] == {"answer": "7", "hint": "h", "old": None, "new": [1]}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_files_may_differ_in_types_that_json_lacks(tmp_path, streaming):
+    values = [date(2024, 1, 2), datetime(2024, 1, 2, 3), Decimal("1.5"), Decimal("10.25"), {"bytes": b"x"}, b"y", None]
+    for number, value in enumerate(values):
+        save(tmp_path / f"{number}.parquet", [{"Answer": value}])
+    save(tmp_path / "9.jsonl", [{"answer": "7"}, {"answer": [7]}])
+    rows = load_rows(str(tmp_path / "*.*"), streaming=streaming, wanted=["answer"])
+    assert repr([row["answer"] for row in rows]) == repr([*values, "7", [7]])
 
 
 def test_any_json_column_comes_back_unchanged(tmp_path):

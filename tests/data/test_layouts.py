@@ -7,6 +7,7 @@ import json
 import lzma
 from compression import zstd
 
+import datasets
 import pandas as pd
 import pytest
 
@@ -94,6 +95,27 @@ def test_a_list_of_texts_that_numpy_has_printed_keeps_its_items(tmp_path):
 
 def test_a_row_gets_its_own_gold_among_rows_that_have_an_answer_column(read):
     assert read([{"messages": turns(*pair), "answer": None} for pair in PAIRS]) == read(CLEAN)
+
+
+def test_rows_with_a_prompt_beside_rows_with_a_conversation(read, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(CLEAN[0]))
+    (tmp_path / "b.jsonl").write_text(json.dumps({"messages": turns(*PAIRS[1])}))
+    assert read(str(tmp_path / "*.jsonl")) == read(CLEAN)
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy", "pandas"])
+def test_a_datasets_format_changes_no_value(read, tmp_path, kind):
+    rows = [row | {"answer": answer} for row, answer in zip(CLEAN, [16777217.1, None])]
+    dataset = datasets.Dataset.from_list(rows).with_format(kind)
+    dataset.save_to_disk(tmp_path / "saved")
+    for source in (dataset, dataset.to_iterable_dataset().with_format(kind), tmp_path / "saved"):
+        assert repr(read(source, eval_size=2)) == repr(read(rows))
+
+
+def test_a_pandas_frame(read, tmp_path):
+    rows = [{"prompt": turns(parts(q), "")[:1], "answer": a} for q, a in zip(["Why so?", "How so?"], [2.5, None])]
+    pd.DataFrame(rows, index=[7, 3]).to_parquet(tmp_path / "a.parquet")
+    assert read(pd.read_parquet(tmp_path / "a.parquet")) == read(rows)
 
 
 def test_sharegpts_system_column(read):
@@ -193,6 +215,17 @@ def test_template_fields(template, expected):
 def test_a_field_that_cannot_be_filled_is_an_error(template):
     with pytest.raises(UsageError, match=r"no column|Cannot fill"):
         filled(template, ROW)
+
+
+@pytest.mark.parametrize("form", [".2f", "05", "06d", ",", ",d", "+", "%", ">6", "*^9"])
+def test_a_number_is_formatted_alike_from_json_and_csv(form):
+    assert [filled(f"{{n:{form}}}", {"n": n}) for n in (1200, "1200")] == [format(1200, form)] * 2
+
+
+def test_text_keeps_its_own_formats_and_nan_is_no_value():
+    assert filled("{n:>4} {n:.2} {a:b} {n: 1}", {"n": "007"}) == " 007 00 {a:b} {n: 1}"
+    with pytest.raises(UsageError, match="has no value"):
+        filled("{n}", {"n": float("nan")})
 
 
 def parse_yaml(tmp_path, line):

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import datasets
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -18,6 +19,7 @@ from PIL import Image
 
 from llmrl import GRPOConfig, PPOConfig, RolloutGenerator, Session, UsageError
 from llmrl.cli import main
+from llmrl.copies import own_copy
 from llmrl.data import pictures, schedule
 from llmrl.engines.builtin import rollout
 from llmrl.engines.protocol import Request
@@ -73,7 +75,8 @@ def test_every_way_to_give_a_picture_gives_the_same_prompt(read, tmp_path):
             {"prompt": QUESTION, "image": each}
             for each in (A, path, str(path), str(bare), encoded(A), Image.open(path))
         ),
-        {"prompt": "What?", "images": [A]},
+        *({"prompt": QUESTION, "image": each} for each in (path.as_uri(), address.replace("/png", "", 1))),
+        {"prompt": "What?", "images": [A], "image": float("nan")},
         {"prompt": "What?", "images": json.dumps([str(path)]), "image": None},
         {"prompt": MARKED, "image": {"bytes": None, "path": str(path)}},
         {"prompt": "<bos>u:<image>What?<|end|>a:", "image": A},
@@ -116,6 +119,8 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
         ({"image": b"<html>"}, "is damaged, or is none of PNG"),
         ({"image": encoded(A, "JPEG")[:-900]}, "cannot be read: image file is truncated"),
         ({"image": encoded(Image.new("1", (9000, 9000)))}, "has 9,000 x 9,000 pixels"),
+        ({"image": Image.new("I", (2, 2), 4000)}, "has 32-bit pixels from 4000 to 4000"),
+        ({"image": encoded(Image.new("F", (2, 2), 0.25), "TIFF")}, "has 32-bit pixels from 0.25 to 0.25"),
         ({"image": np.zeros((4, 4))}, "must be a PIL image"),
         ({"images": [A] * 30}, "do not fit the model's context"),
         ({"prompt": MARKED}, "places for 1 pictures, and `image` or `images` holds 0"),
@@ -145,6 +150,29 @@ def test_paths_as_other_systems_write_them(read, tmp_path):
     B.save(tmp_path / "photos/the\u0301.png")
     (tmp_path / "rows.csv").write_text("prompt,images\nWhat?,photos\\cafe\u0301.png\nWhat?,photos/th\u00e9.png\n")
     assert seen(read(tmp_path / "rows.csv")) == seen(read([{"prompt": "What?", "image": each} for each in (A, B)]))
+
+
+def test_a_path_starts_from_the_folder_of_its_own_file(read, tmp_path):
+    for name, image in {"a": A, "b": B}.items():
+        (tmp_path / name).mkdir()
+        image.save(tmp_path / name / "1.png")
+        (tmp_path / name / "rows.csv").write_text("prompt,image\nWhat?,1.png\n")
+    tasks = read(str(tmp_path / "*/rows.csv"))
+    assert seen(tasks) == seen(read([{"prompt": "What?", "image": each} for each in (A, B)]))
+    assert [task.columns for task in tasks] == [{"image": "1.png"}] * 2
+
+
+def test_a_parquet_file_keeps_its_image_features(read, tmp_path, listener):
+    rows = datasets.Dataset.from_list([{"prompt": "What?", "Image": A, "mask": B, "steps": [B]}])
+    rows.to_parquet(tmp_path / "rows.parquet")
+    columns = own_copy(read(tmp_path / "rows.parquet")[0].columns)
+    assert [each.size for each in (columns["image"], columns["mask"], *columns["steps"])] == [A.size, B.size, B.size]
+
+    rows = datasets.Dataset.from_list([{"prompt": "What?", "image": f"{listener.url}/a.png"}])
+    pq.write_table(rows.cast_column("image", datasets.Image()).data.table, tmp_path / "rows.parquet")
+    with pytest.raises(UsageError, match="row 1: llmrl fetches no picture"):
+        read(tmp_path / "rows.parquet")
+    assert not listener.requests
 
 
 def test_a_stream_of_pictures_is_checked_a_few_rows_at_a_time(seer, monkeypatch):
