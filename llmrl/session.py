@@ -29,6 +29,7 @@ from llmrl.learner.gradients import Gradients
 from llmrl.learner.optimizer import Optimizer, OptimizerSettings
 from llmrl.learner.passes import Passes
 from llmrl.learner.value_scale import standardise_value_head
+from llmrl.learner.wiring import Wiring
 from llmrl.models.cpu import tune_cpu
 from llmrl.models.hardware import compute_dtype
 from llmrl.models.internals import edit_counts
@@ -130,6 +131,7 @@ class Session:
         self.optimizer = Optimizer(self.weights, algorithm.learning_rates(self.learning_rate), optimizer_settings)
         self._passes = Passes(self.networks, self.weights, self.ranks, args.max_tokens_per_batch)
         self._gradients = Gradients(self.networks, self.weights, self._passes)
+        self.zero_grad()  # A loaded model may come with gradients.
         origins = source.folders + (teacher_model.folders if teacher_model else [])
         self.store = Store(
             self.model, self.processing_class, origins, self.networks, self.weights, self.optimizer, self.ranks
@@ -141,7 +143,7 @@ class Session:
         reach = min(filter(None, (self.context, getattr(engine, "context", None))), default=None)
         self.sampler = Sampler(engine, self._chat, self.model, reach)
         self._engine_version: int | None = None
-        self._edits = edit_counts(self.model)
+        self._edits, self._wiring = edit_counts(self.model), Wiring(self.model, is_sharded=self.ranks.shards)
         self._rollouts = self._steps = 0
 
     # Sampling
@@ -329,6 +331,7 @@ class Session:
         """
         if not self._gradients.losses:
             raise UsageError("There are no gradients to apply. Call forward_backward with at least one target first.")
+        self._notice_edits()
         self._gradients.repair()
         try:
             metrics = self.optimizer.update()
@@ -376,7 +379,7 @@ class Session:
         self._edits = edit_counts(self.model) if is_unedited else []
 
     def adopt_model(self) -> None:
-        """Goes on from whatever `self.model` holds. Only edits through `.data` go unnoticed without this call."""
+        """Goes on from whatever `self.model` holds. Needed only after edits through `.data` or a fused optimizer."""
         start_from_rank_0(self.model, self.ranks)
         self.weights.adopt()
         if sight := self.networks.policy.sight:
@@ -392,7 +395,12 @@ class Session:
 
     def _notice_edits(self) -> None:
         """The user may have written to `self.model`, of which the networks and the engine can hold copies."""
-        if any(self.ranks.gather(lambda: self._edits != edit_counts(self.model))):
+
+        def is_edited() -> bool:
+            self._wiring.require_same(self.model)
+            return self._edits != edit_counts(self.model)
+
+        if any(self.ranks.gather(is_edited)):
             self.adopt_model()
 
 

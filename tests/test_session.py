@@ -136,6 +136,55 @@ def test_samples_and_scores_follow_steps_and_edits(precision):
     check(0.6)
 
 
+def assert_scores_as_its_model(session, episode):
+    assert relative_error(session.logprobs([episode])[0], own_logprobs(session.model, episode)) < 1e-2
+
+
+def test_an_edit_before_a_step_that_moves_nothing_is_followed():
+    session = make_session(precision="bf16")
+    episode = session.episode("a", "yes")
+    session.forward_backward([Target(episode, 0)])
+    session.model.load_state_dict(make_model(seed=5, initializer_range=0.1).state_dict())
+    session.optim_step()
+    assert_scores_as_its_model(session, episode)
+
+
+def test_a_session_follows_the_steps_of_another_on_the_same_model():
+    first = make_session(precision="bf16", model=make_model(initializer_range=0.1))
+    second, episode = make_session(model=first.model, learning_rate=1e-2), first.episode("a", "yes")
+    first.logprobs([episode])
+    second.forward_backward([Target(episode, 1)])
+    second.optim_step()
+    assert_scores_as_its_model(first, episode)
+
+
+def test_gradients_that_a_model_comes_with_are_dropped():
+    model, ids = make_model(), torch.tensor([[7, 8, 9]])
+    model(ids, labels=ids).loss.backward()
+    assert not gradient_of(make_session(model=model)).any()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.requires_grad_(False),
+        lambda model: model.lm_head.requires_grad_(),
+        lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
+        lambda model: model.merge_adapter(),
+        lambda model: model.merge_and_unload(),
+    ],
+)
+def test_a_change_that_cannot_be_followed_is_refused(change):
+    session = make_session(use_peft=True)
+    episodes = [session.episode("a", "yes")]
+    with session.model.disable_adapter(), pytest.raises(UsageError, match="switched off"):
+        session.logprobs(episodes)
+    session.logprobs(episodes)
+    change(session.model)
+    with pytest.raises(UsageError, match=r"make a new one|is merged"):
+        session.logprobs(episodes)
+
+
 def test_each_call_draws_afresh_unless_seeded():
     session = make_session()
     assert session.sample(PROMPTS) != session.sample(PROMPTS)

@@ -123,6 +123,8 @@ class Optimizer:
         self.updates_begun += 1
         self._spread_before_first_update()
         self.adamw.step()
+        # The fused step does not mark its writes, by which another session on the same model would notice them.
+        torch.autograd.graph.increment_version(self._weights.masters.values())
         self._weights.refresh()
         return metrics | {"grad_norm": norms[0], "updates": 1}
 
