@@ -34,17 +34,23 @@ class Translation:
         self.options: dict[str, Any] = {}
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self.prompts = args.generation_batch_size // args.num_generations
-        self.minibatches = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
+        # A subclass's fields are its script's own business, but an attribute that was added is meant for us.
+        names = vars(args).keys() - {field.name for field in dataclasses.fields(args)}
+        added = {name: getattr(args, name) for name in declared_types(GRPOConfig) if name in names}
+        if added.pop("preset", None) is not None:
+            self.cannot("preset", "TRL's own defaults would win over it, so pass llmrl.GRPOConfig(preset=...) as args")
+        # The run's length depends on these two. A bad value is refused below.
+        sizes = {name: value for name, value in added.items() if isinstance(value, int) and value > 0}
+        minibatches = max(args.steps_per_generation // args.gradient_accumulation_steps, 1)
+        self.prompts = sizes.get("prompts_per_step", args.generation_batch_size // args.num_generations)
+        self.minibatches = sizes.get("num_minibatches", minibatches)
         self.updates_per_step = self.minibatches * args.num_iterations
         # TRL drops an epoch's last, incomplete batch.
         self.steps_per_epoch = None if rows is None else max(rows // self.prompts, 1)
 
         for field in dataclasses.fields(trl_class(args)):
             TABLE.get(field.name, _unknown(field))(self, field.name)
-        # A subclass's fields are its script's own business, but an attribute that was added is meant for us.
-        added = vars(args).keys() - {field.name for field in dataclasses.fields(args)}
-        self.options |= {name: getattr(args, name) for name in declared_types(GRPOConfig) if name in added}
+        self.options |= added
         refuse([*self.problems, *bad_values(GRPOConfig, self.options)], "llmrl cannot honour this trl.GRPOConfig:")
         self.config = GRPOConfig(**self.options)
 

@@ -88,6 +88,16 @@ def test_an_added_attribute_is_an_option_but_a_subclasss_field_is_not():
     assert (config.max_tokens_per_batch, config.system_prompt) == (99, None)
 
 
+def test_added_batch_sizes_keep_the_runs_length_and_a_preset_is_refused():
+    theirs = trl_config(num_train_epochs=2, save_steps=8)
+    theirs.prompts_per_step, theirs.num_minibatches = 10, 4
+    config = Translation(theirs, rows=100).config
+    assert (config.max_steps, config.save_steps, config.schedule_by_update) == (20, 2, True)
+    theirs.preset, theirs.prompts_per_step = "gspo", 0
+    with pytest.raises(UsageError, match=r"(?s)preset='gspo'.*prompts_per_step must be at least 1"):
+        Translation(theirs, rows=100)
+
+
 TWO_STEPS = {
     "defaults": {},
     "adam and accumulation": {
