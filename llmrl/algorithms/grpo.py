@@ -61,7 +61,8 @@ class GRPO(Algorithm):
     def _contradictions(self) -> list[tuple[bool, str]]:
         config, setup = self.config, self.setup
         drops_ties = self.max_resamples > 0 or config.draw_by_signal
-        compares = drops_ties or (config.compares_groups and setup.has_rewards and not setup.advantage_func)
+        has_rewards = setup.has_rewards or config.overlong_buffer or (config.beta and config.kl_in == "reward")
+        compares = drops_ties or (config.compares_groups and has_rewards and not setup.advantage_func)
         return [
             (
                 bool(compares) and config.num_generations < 2,

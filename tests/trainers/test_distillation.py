@@ -104,6 +104,7 @@ def test_unfit_teachers_and_options_are_refused(tmp_path):
     renamed, policy = make_tokenizer(), make_model()
     renamed.add_tokens(["new"])
     foreign = save(make_model(), tmp_path / "foreign")
+    alone = {"teacher_model": foreign, "rewards": None, "num_generations": 1}
     for options, words in [
         ({"teacher_model": foreign, "tokenizer": renamed}, "has another vocabulary"),
         ({"teacher_model": make_model(vocab_size=300)}, "another vocabulary: it scores 300"),
@@ -111,6 +112,8 @@ def test_unfit_teachers_and_options_are_refused(tmp_path):
         ({"teacher_model": make_model(max_position_embeddings=14)}, "context"),
         ({"teacher_model": foreign, "preset": "dapo"}, "pass over tied groups"),
         ({"teacher_model": foreign, "rewards": None, "keep_best": True}, "keep_best goes by"),
+        (alone | {"overlong_buffer": 0.5}, "at least 2"),
+        (alone | {"beta": 0.1, "kl_in": "reward"}, "at least 2"),
         ({"teacher_coef": 2.0}, "teacher_coef needs teacher_model"),
     ]:
         with pytest.raises(UsageError, match=words):
