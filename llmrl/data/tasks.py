@@ -94,10 +94,11 @@ class TaskReader:
     def _render(self, number: int, row: Mapping[str, Any]) -> Task:
         if not isinstance(row, Mapping):
             raise UsageError(f"A row must be a dict such as {{'prompt': ...}}, not {type(row).__name__}.")
+        folders = self.folders
         if FOLDER_COLUMN in row:
             row = dict(row)
-            return replace(self, folders=[self.folders[row.pop(FOLDER_COLUMN)]])._render(number, row)
-        picture_column = self._picture_column(row)
+            folders = [folders[row.pop(FOLDER_COLUMN)]]
+        picture_column = self._picture_column(row, folders)
         prompt: Prompt
         if self.prompt_template is None and not self.needs_prompt and row.get(self.prompt_column) is None:
             prompt, gold_reply = [{"role": "user", "content": ""}], None
@@ -130,19 +131,19 @@ class TaskReader:
             raise UsageError("The prompt has a place for a picture, and `image` or `images` is empty.")
         if not images or len(text) > MAX_CHARACTERS:
             return task
-        read = {id(image): pictures.read_picture(image, self.folders) for image in images}
+        read = {id(image): pictures.read_picture(image, folders) for image in images}
         if picture_column:
             columns[picture_column] = pictures.as_column(row[picture_column], read)
         return self.chat.with_pictures(task, [read[id(image)] for image in images])
 
-    def _picture_column(self, row: Mapping[str, Any]) -> str | None:
+    def _picture_column(self, row: Mapping[str, Any], folders: Sequence[Path]) -> str | None:
         """The one that the model is to see. Any other must be of use to the template or a reward."""
         found, sees = layouts.picture_columns(row), self.chat.reads_pictures
         for name in PICTURE_COLUMNS if sees else ():
             if name in found or not pictures.listed(cell := row.get(name)):
                 continue
             # Whatever it holds is meant as a picture, unless a reward reads it and it names no file.
-            if not self._is_needed(name) or (isinstance(cell, str) and pictures.find_file(cell, self.folders)):
+            if not self._is_needed(name) or (isinstance(cell, str) and pictures.find_file(cell, folders)):
                 found.append(name)
         if not found:
             return None

@@ -144,6 +144,7 @@ def test_a_token_that_opens_the_users_turn_is_kept():
     assert tokenizer.decode(episode.completion_ids) == "1</s><|user|>Are you sure?>2</s>"
 
 
+@pytest.mark.long
 def test_a_plain_chat_model_is_never_parsed_and_imports_no_trl(monkeypatch):
     monkeypatch.setattr("llmrl.chat.reasoning.Marks.passages", None)
     assert play(make_tokenizer(), ["1<|end|>", "2<|end|>"], environment=AsksOnce)[1].text == "2"

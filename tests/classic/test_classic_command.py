@@ -25,6 +25,7 @@ def run(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.long
 def test_every_algorithm_runs_and_its_saved_policy_scores_the_same(run, tmp_path, name):
     short = {"episodes": 20, "total_steps": 50, "learning_starts": 0, "rollout_steps": 8, "gradient_steps": 1}
     flags = [f"--{f.name} {short[f.name]}" for f in fields(ALGORITHMS[name].config) if f.name in short]
@@ -101,6 +102,7 @@ def test_arrows_point_where_actions_lead(name):
     assert reached == [state + down * grid.shape[1] + right for down, right in grid.moves]
 
 
+@pytest.mark.long
 def test_heavy_libraries_load_only_when_needed():
     script = """
 import contextlib, sys

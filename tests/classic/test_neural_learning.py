@@ -107,6 +107,7 @@ def test_a_time_limit_bootstraps(name, endless_reward):
 
 
 @pytest.mark.parametrize("name", ["reinforce", "gae", "ppo", "grpo"])
+@pytest.mark.long
 def test_an_entropy_bonus_keeps_the_worse_action_alive(name):
     bandit = classic.random_walk(1)
     plain, bonus = (train(name, bandit, 800, learning_rate=0.03, entropy_coef=c).history for c in (0, 3))

@@ -44,6 +44,7 @@ def test_discounted_returns():
 
 
 @pytest.mark.parametrize(("learn", "config", "settings"), PREDICTORS)
+@pytest.mark.long
 def test_random_walk(learn, config, settings):
     values = learn(classic.random_walk(), config(gamma=1, episodes=2000, **settings)).values
     np.testing.assert_allclose(values[1:6], np.arange(1, 6) / 6, atol=0.04)
@@ -69,6 +70,7 @@ def test_td_zero_is_the_limit_of_the_other_two(small_mdp):
 
 
 @pytest.mark.parametrize("sampling", ["ordinary", "weighted"])
+@pytest.mark.long
 def test_importance_sampling_finds_the_target_policys_values(sampling):
     walk, target, behaviour = classic.random_walk(3), np.tile([0.3, 0.7], (5, 1)), np.full((5, 2), 0.5)
     config = OffPolicyConfig(gamma=0.9, episodes=3000, sampling=sampling)
@@ -92,6 +94,7 @@ def test_the_behaviour_policy_must_cover_the_target():
 
 
 @pytest.mark.parametrize(("learn", "config"), CONTROLLERS)
+@pytest.mark.long
 def test_control_finds_the_optimal_policy(learn, config):
     walk = classic.random_walk()
     policy = learn(walk, config(gamma=0.9, episodes=500)).policy
@@ -99,6 +102,7 @@ def test_control_finds_the_optimal_policy(learn, config):
 
 
 @pytest.mark.parametrize("sampling", ["ordinary", "weighted"])
+@pytest.mark.long
 def test_off_policy_control_learns_the_greedy_policys_values(sampling):
     # Two steps. The random behaviour earns 2 from the second on average, and the greedy policy 4.
     transitions = np.eye(3)[[[1, 1], [2, 2], [2, 2]]]
@@ -107,6 +111,7 @@ def test_off_policy_control_learns_the_greedy_policys_values(sampling):
     np.testing.assert_allclose(classic.off_policy_control(mdp, config).action_values[0], [2, 3], atol=0.2)
 
 
+@pytest.mark.long
 def test_on_the_cliff_q_learning_is_shortest_and_sarsa_is_safer():
     config = TDControlConfig(gamma=1, episodes=600, step_size=0.5, exploration_fraction=0)
     bold, safe = classic.q_learning("CliffWalking-v1", config), classic.sarsa("CliffWalking-v1", config)

@@ -241,6 +241,7 @@ def test_at_a_limit_an_agent_gets_empty_replies_and_its_reward_counts(tmp_path, 
     assert {(episode.finish, episode.interaction.reward) for episode in episodes} == {(finish, 0.5)}
 
 
+@pytest.mark.long
 def test_it_trains_through_an_mcp_server(tmp_path):
     server = mcp.StdioServerParameters(command=sys.executable, args=[str(Path(__file__).with_name("mcp_server.py"))])
 

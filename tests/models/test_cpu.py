@@ -37,6 +37,7 @@ def test_only_the_launchers_own_thread_count_is_replaced(command, environment, r
     assert chosen == threads
 
 
+@pytest.mark.long
 def test_a_launched_process_takes_the_cores(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     script = tmp_path / "threads.py"

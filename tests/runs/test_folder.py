@@ -185,6 +185,7 @@ def test_a_second_live_run_is_refused(tmp_path):
     assert [step["step"] for step in read_log(tmp_path)] == [1, 2]
 
 
+@pytest.mark.long
 def test_a_dead_runs_lock_never_blocks_even_while_its_workers_live(tmp_path):
     script = (
         "import os, signal, sys\nfrom llmrl.runs.folder import RunFolder\n"
