@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Sequence
 
 _BUILTINS = frozenset(vars(builtins))
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _global_names(source: str) -> tuple[set[str], set[str]]:
@@ -28,7 +28,7 @@ def undefined_names(source: str) -> set[str]:
 
 def _provided(statement: ast.stmt) -> set[str]:
     """`*` stands for a star import. An example's `sum = add(1, 2)` is not meant to replace the builtin."""
-    if isinstance(statement, _DEFINITIONS):
+    if isinstance(statement, DEFINITIONS):
         return {statement.name}
     names = set()
     for node in ast.walk(statement):
@@ -42,7 +42,7 @@ def _provided(statement: ast.stmt) -> set[str]:
 def _changed(statement: ast.stmt) -> set[str]:
     """As `memo[0] = 1` and `memo.clear()` change `memo`."""
     names = set()
-    for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
+    for node in () if isinstance(statement, DEFINITIONS) else ast.walk(statement):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             target = getattr(node.value.func, "value", None)
         elif isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):

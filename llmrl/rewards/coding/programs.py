@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from llmrl.rewards.coding.extraction import parsed
-from llmrl.rewards.coding.names import undefined_names
+from llmrl.rewards.coding.names import DEFINITIONS, undefined_names
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "pytest": "pytest"}
 _CHECKING_CALL = re.compile(r"assert.*|raises|exit|fail")
 _FAILURE = re.compile(r"\b(?:AssertionError|Exception|BaseException)\b")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 
 
 class UnusableTests(Exception):
@@ -58,7 +57,7 @@ def _can_fail(node: ast.AST, checking: set[str]) -> bool:
 
 
 def _checking_definitions(statements: list[ast.stmt]) -> set[str]:
-    definitions = [statement for statement in statements if isinstance(statement, _DEFINITIONS)]
+    definitions = [statement for statement in statements if isinstance(statement, DEFINITIONS)]
     checking: set[str] = set()
     while (found := {each.name for each in definitions if _can_fail(each, checking)}) != checking:
         checking = found
@@ -88,7 +87,7 @@ def _rename_hidden_tests(statements: list[ast.stmt]) -> None:
     """The entries of a list may each define `test`, and the last would hide the others."""
     used, later = _used_names(statements), set[str]()
     for node in reversed(statements):
-        if isinstance(node, _DEFINITIONS) and node.name not in used and "test" in node.name.lower():
+        if isinstance(node, DEFINITIONS) and node.name not in used and "test" in node.name.lower():
             if node.name in later:
                 node.name += f"_{len(later)}"
             later.add(node.name)
@@ -129,7 +128,7 @@ def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in statements:
         if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
             yield from _flattened(statement.body)
-        elif isinstance(statement, _DEFINITIONS) or not re.search(r"(?:unit|py)test\.main\(", ast.unparse(statement)):
+        elif isinstance(statement, DEFINITIONS) or not re.search(r"(?:unit|py)test\.main\(", ast.unparse(statement)):
             yield statement
 
 
@@ -165,7 +164,7 @@ def _imports(statements: list[ast.stmt]) -> set[str]:
 def _steps(statements: list[ast.stmt]) -> list[tuple[str, bool]]:
     checking = _checking_definitions(statements)
     steps = [
-        (ast.unparse(each), not isinstance(each, _DEFINITIONS) and _can_fail(each, checking)) for each in statements
+        (ast.unparse(each), not isinstance(each, DEFINITIONS) and _can_fail(each, checking)) for each in statements
     ]
     if not any(is_test for _, is_test in steps):
         raise UnusableTests("nothing in them asserts or raises")
