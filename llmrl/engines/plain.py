@@ -10,15 +10,17 @@ from transformers import DynamicCache, GenerationConfig
 from llmrl.engines.drawing import Draft, extend
 from llmrl.engines.in_process import InProcessEngine
 from llmrl.engines.protocol import Reply, Request, Rollout, Sampling
+from llmrl.models.fallback import passes_check
 from llmrl.models.hardware import working_memory
 from llmrl.models.network import Network
 from llmrl.models.probe import agree, probe_tokens
+from llmrl.models.trunk import hidden_states
 from llmrl.models.vision.sight import plain_path_refusal
 
 
 class PlainEngine(InProcessEngine):
     def __init__(self, view: Network, device: torch.device, max_cache_tokens: int | None) -> None:
-        self.model = view.model
+        self._network, self.model = view, view.model
         self.model.generation_config = GenerationConfig()
         self.context, self.traits = view.traits.context, view.traits
         super().__init__(view, device)
@@ -44,20 +46,39 @@ class PlainEngine(InProcessEngine):
             input_ids=ids, attention_mask=mask, do_sample=False, max_new_tokens=max_new_tokens, **arguments
         )
 
+    @torch.no_grad()
+    def logits_after(self, texts: list[tuple[int, ...]]) -> Tensor:
+        """From a whole pass, as the trainer makes it."""
+        width = max(map(len, texts))
+        ids = torch.tensor([text + (0,) * (width - len(text)) for text in texts], device=self.model.device)
+        lasts = [row * width + len(text) - 1 for row, text in enumerate(texts)]
+        return self._network.logits(hidden_states(self.model, ids)[lasts])
+
+    def _generate_agrees(self, *lengths: int) -> bool:
+        """With a whole pass, a few tokens after the first of a batch of prompts of these lengths.
+
+        Such trials wait for a rollout: a sharded policy is not whole before.
+        """
+
+        def agrees(tokens: Tensor) -> bool:
+            prompts = [tuple(prompt.tolist()) for prompt in tokens.split(lengths)]
+            output = self.generate(prompts, 3, output_logits=True, return_dict_in_generate=True)
+            (expected,) = self.logits_after([(*prompts[0], *output.sequences[0, -3:-1].tolist())])
+            actual = output.logits[-1][0]
+            return agree(actual - actual.mean(), expected - expected.mean(), self.traits.dtype)
+
+        # Rounding may send a token to other experts, but not in every try.
+        return any(map(agrees, probe_tokens(self.model, 3 * sum(lengths)).chunk(3)))
+
+    @cached_property
+    def uses_cache(self) -> bool:
+        """`generate` numbers some models' positions otherwise than their own pass does."""
+        return passes_check("transformers' generate", partial(self._generate_agrees, 3))
+
     @cached_property
     def pads(self) -> bool:
-        """Some recurrent layers carry left padding into their state.
-
-        The trial waits for a rollout: a sharded policy is not whole before.
-        """
-        if self.traits.position_switch:
-            return False
-        tokens = tuple(probe_tokens(self.model, 12).tolist())
-        alone, padded = (
-            self.generate(prompts, 1, output_logits=True, return_dict_in_generate=True).logits[0][0]
-            for prompts in ([tokens[:2]], [tokens[:2], tokens])
-        )
-        return agree(padded - padded.mean(), alone - alone.mean(), self.traits.dtype)
+        """Left padding gets into the state of some recurrent layers, and past some models' masks."""
+        return not self.traits.position_switch and (not self.uses_cache or self._generate_agrees(2, 12))
 
 
 class PlainRollout(Rollout):
@@ -101,13 +122,20 @@ class PlainRollout(Rollout):
     def step(self) -> list[Reply]:
         batch = self._next_batch()
         try:
-            return self._write(batch)
+            return self._write(batch) if self._engine.uses_cache else self._write_in_whole_passes(batch)
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise
         self._engine.max_tokens = len(batch) // 2 * (len(batch[0].ids) + batch[0].max_tokens)
         self._waiting += batch
         return []
+
+    def _write_in_whole_passes(self, batch: list[Request]) -> list[Reply]:
+        drafts, replies = list(map(Draft, batch)), []
+        while drafts := [draft for draft in drafts if draft.finish is None]:
+            logits = self._engine.logits_after([(*draft.request.ids, *draft.ids) for draft in drafts])
+            replies += extend(drafts, logits, self._sampling)
+        return replies
 
     def _write(self, batch: list[Request]) -> list[Reply]:
         unfinished = {row: Draft(request) for row, request in enumerate(batch)}

@@ -30,6 +30,15 @@ def test_the_cache_ignores_a_window_that_the_model_ignores():
     assert sampler_error(model, sample(generator_for(model), PROMPTS[:2], max_completion_length=3)) < 1e-4
 
 
+@pytest.mark.parametrize(("family", "uses_cache"), [("bloom", True), ("roberta", False), ("git", True)])
+def test_a_cache_and_padding_are_used_only_where_they_give_the_models_own_logits(family, uses_cache):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = make_model(family, **{"roberta": {"is_decoder": True}, "git": {"vision_config": tower}}.get(family, {}))
+    generator = generator_for(model)
+    assert sampler_error(model, sample(generator, PROMPTS[:2], max_completion_length=4)) < 1e-4
+    assert generator.sampler.engine.uses_cache == uses_cache
+
+
 def test_mpt_has_a_context():
     with pytest.raises(UsageError, match="context of 16"):
         make_session(model=make_model("mpt", max_seq_len=16, max_position_embeddings=None)).sample(PROMPTS[1:2])
