@@ -149,6 +149,13 @@ def test_an_edit_before_a_step_that_moves_nothing_is_followed():
     assert_scores_as_its_model(session, episode)
 
 
+def test_an_edit_to_a_frozen_weight_reaches_its_rounded_copy():
+    session = make_session(precision="bf16", use_peft=True, model=make_model(initializer_range=0.1))
+    with torch.no_grad():
+        session.model.get_input_embeddings().weight.neg_()
+    assert_scores_as_its_model(session, session.episode("a", "yes"))
+
+
 def test_a_session_follows_the_steps_of_another_on_the_same_model():
     first = make_session(precision="bf16", model=make_model(initializer_range=0.1))
     second, episode = make_session(model=first.model, learning_rate=1e-2), first.episode("a", "yes")

@@ -30,8 +30,11 @@ class ReplicatedWeights:
         own = {f"policy.model.{name}": weight for name, weight in without_wrapper(model).named_parameters()}
         self.masters: dict[str, nn.Parameter] = {}
         self._copies: list[tuple[nn.Parameter, nn.Parameter]] = []
+        self._frozen_copies: list[tuple[nn.Parameter, nn.Parameter]] = []
         for name, working in nn.ModuleDict(networks.trained).named_parameters():
             if not working.requires_grad:
+                if own.get(name, working) is not working:
+                    self._frozen_copies.append((working, own[name]))
                 continue
             master = working if working.dtype == torch.float32 else own.get(name)
             self.masters[name] = master = nn.Parameter(working.detach().float()) if master is None else master
@@ -55,7 +58,11 @@ class ReplicatedWeights:
         for working, master in self._copies:
             working.copy_(master)
 
-    adopt = refresh
+    @torch.no_grad()
+    def adopt(self) -> None:
+        self.refresh()
+        for working, own in self._frozen_copies:
+            working.copy_(own)
 
     def backward_passes(self, passes: Backward) -> None:
         if self._sum:

@@ -74,8 +74,8 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def edit_counts(model: nn.Module) -> list[int]:
-    """For each trained weight, a number that grows when it is written in place, other than through `.data`."""
-    return [weight._version for weight in model.parameters() if weight.requires_grad]
+    """For each weight, a number that grows when it is written in place, other than through `.data`."""
+    return [weight._version for weight in model.parameters() if not weight.is_inference()]
 
 
 def tensor_without_memory(subclass: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
