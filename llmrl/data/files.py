@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
+from datasets.data_files import DataFilesList, get_data_patterns
+from huggingface_hub import DatasetCard
 
 from llmrl.data.decoding import decoding_images, plain_rows
 from llmrl.data.formats import DECOMPRESSORS, TEXT_READERS, Columns
@@ -154,8 +157,36 @@ def _load_repository(name: str, subset: str | None, split: str, streaming: bool,
         _check_choice(name, "split", split, splits)
         paths = [Path(file) for file in splits[split]]
         if all(_kind(path) in _SUFFIXES for path in paths):
-            return _read_files(paths, columns)
+            rows = _read_files(paths, columns)
+            for other in _left_out(Path(name), split, paths):
+                if (theirs := _column_names(other, columns)).issuperset(rows.column_names) or columns.text in theirs:
+                    raise UsageError(
+                        f"{name} has rows in two formats, in {paths[0].name} and {other.name}. "
+                        "Give a glob or a list of the files to read."
+                    )
+            return rows
     return datasets.load_dataset(name, subset, split=split, streaming=streaming)
+
+
+def _left_out(folder: Path, split: str, read: list[Path]) -> list[Path]:
+    """Unless a card lists the files, `datasets` takes only those of the commonest format."""
+    if (folder / "README.md").is_file() and DatasetCard.load(folder / "README.md").data.get("configs"):
+        return []
+
+    def bare(path: Path) -> str:
+        return str(path)[: str(path).lower().rindex(_kind(path))]
+
+    base, taken = str(folder.resolve()), set(map(bare, read))
+    paths = map(Path, DataFilesList.from_patterns(get_data_patterns(base)[split], base))
+    # Plain text is taken for notes, and one name in two formats for two exports of the same rows.
+    return [path for path in paths if _kind(path) in {*_SUFFIXES} - {".txt"} and bare(path) not in taken]
+
+
+def _column_names(path: Path, columns: Columns) -> set[str]:
+    """Empty where it holds something other than rows, such as settings."""
+    with suppress(UsageError, ValueError, StopIteration):
+        return {columns.match(name) or name for name in next(_read_file(path, columns)).column_names}
+    return set()
 
 
 def _renames(source: str, names: list[str], columns: Columns) -> dict[str, str]:

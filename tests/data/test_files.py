@@ -229,6 +229,30 @@ def test_a_repository_with_subsets_and_splits(tmp_path, suffix):
         load_rows(source, subset="main", split="dev")
 
 
+@pytest.mark.parametrize("names", [["a.jsonl", "b.jsonl", "c.csv"], ["train-1.parquet", "train-2.json"]])
+def test_a_folder_with_rows_in_two_formats_is_refused(tmp_path, names):
+    for name in names:
+        save(tmp_path / "rows" / name, TWO_ROWS)
+    with pytest.raises(UsageError, match=f"two formats, in {names[0]} and {names[-1]}"):
+        load_rows(str(tmp_path / "rows"))
+
+
+def test_notes_are_not_read_in_place_of_a_folders_rows(tmp_path):
+    save(tmp_path / "rows/sums.csv", TWO_ROWS)
+    for name in ("LICENSE.txt", "notes.txt"):
+        (tmp_path / "rows" / name).write_text("Some words.")
+    with pytest.raises(UsageError, match=r"two formats.*sums\.csv"):
+        load_rows(str(tmp_path / "rows"))
+
+
+def test_copies_notes_and_settings_beside_a_folders_rows_are_passed_over(tmp_path):
+    for name in ("sums.parquet", "sums.csv"):
+        save(tmp_path / "rows" / name, TWO_ROWS)
+    (tmp_path / "rows/notes.txt").write_text("Some words.")
+    (tmp_path / "rows/settings.json").write_text(json.dumps({"seed": 1}, indent=1))
+    assert list(load_rows(str(tmp_path / "rows"))) == TWO_ROWS
+
+
 def test_a_folder_that_names_no_splits_has_only_train(tmp_path):
     save(tmp_path / "rows.csv", ROWS[:1])
     with pytest.raises(UsageError, match=r"no split 'test'\. Its splits: train"):
