@@ -1,5 +1,5 @@
 """Between messages and a model's tokens. Nothing outside this package knows how any chat template writes them."""
 
-from llmrl.chat.format import ChatFormat
+lazy from llmrl.chat.format import ChatFormat
 
 __all__ = ["ChatFormat"]

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from llmrl.chat.reasoning import CLOSE, OPEN, THINK, Passage, after_opened_prompt, opening_in
+from llmrl.chat.reasoning import THINK, THINK_CLOSE, THINK_OPEN, Passage, after_opened_prompt, opening_in
 from llmrl.chat.template import GREETING, MARKER, Template
 from llmrl.chat.tool_calls import ToolParser, find_tool_parser
 from llmrl.errors import UsageError
@@ -93,9 +93,9 @@ class ChatFormat:
     def encode_reply(self, task: Task, reply: str, stop_ids: frozenset[int]) -> Tokens:
         """The tokens that the model would write after the prompt to give `reply`, up to the one that ends it."""
         # Some templates drop the reasoning of a finished message, so its marks are written here.
-        spelling = self._template.marks.spelling if OPEN in reply else None
+        spelling = self._template.marks.spelling if THINK_OPEN in reply else None
         if spelling:
-            reply = reply.replace(OPEN, spelling[0]).replace(CLOSE, spelling[1])
+            reply = reply.replace(THINK_OPEN, spelling[0]).replace(THINK_CLOSE, spelling[1])
         written, stop = reply, self.tokenizer.eos_token_id
         if not isinstance(task.prompt, str):
             turn = {"role": "assistant", "content": reply}
@@ -213,7 +213,7 @@ class ChatFormat:
         if marks is THINK and not task.tools and not (is_later and self._template.may_open_reasoning):
             return {"role": "assistant", "content": self.decode(said, after)}
 
-        inside = marks.left_open(self.verbatim(so_far[-_PROMPT_END:]))
+        inside = marks.left_open(self.verbatim(so_far[-_PROMPT_END:]) if is_later else task.rendered)
         passages = list(marks.passages(self._marked_text(said, after), inside=inside))
         calls: list[Message] = []
         if task.tools:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llmrl.types import Message, Prompt
+lazy from llmrl.types import Message, Prompt
 
-OPEN, CLOSE = "<think>", "</think>"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # What templates and response templates call a message's reasoning.
 FIELDS = ("reasoning_content", "thinking", "reasoning")
+# A prefill's mark follows the header of the last turn. One that a question mentions has the end of a turn after it.
+_PREFILLED = r"[>\]](?:\w*+\n)?\s*+(?:{opening})(?:(?!{closing}|<[^\s<>]++>|\[/?[A-Z_]++\]).)*+\Z"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Marks:
     call_end: str | None = None  # a token that ends a turn with tool calls
 
     def left_open(self, prompt: str) -> bool:
-        return re.search(rf"(?:{self.opening})\s*\Z", prompt) is not None
+        """Whether it ends inside reasoning, which the template or an assistant's prefill has begun."""
+        prefilled = _PREFILLED.format(opening=self.opening, closing=self.closing)
+        return any(re.search(each, prompt, re.DOTALL) for each in (rf"(?:{self.opening})\s*\Z", prefilled))
 
     def passages(self, reply: str, *, inside: bool) -> Iterator[Passage]:
         marks, start = {False: re.compile(self.opening), True: re.compile(self.closing)}, 0
@@ -48,13 +52,13 @@ class Marks:
         if passage.is_reasoning:
             if self is not THINK:  # The model may write about these tags, which must not end its reasoning.
                 text = re.sub("<(?=/?think>)", "<\u200b", text)
-            return OPEN + spoken(text) + (CLOSE if passage.ends else "")
+            return THINK_OPEN + spoken(text) + (THINK_CLOSE if passage.ends else "")
         if self.headers:
             return spoken(re.sub(self.headers, "", text, flags=re.DOTALL))
-        return spoken(re.sub(self.closing, CLOSE, text))
+        return spoken(re.sub(self.closing, THINK_CLOSE, text))
 
 
-THINK = Marks(OPEN, CLOSE)
+THINK = Marks(THINK_OPEN, THINK_CLOSE)
 # Each under a text that its chat templates contain. trl's response templates cover only whole replies of the first two.
 _FAMILIES = {
     "<|channel|>": Marks(  # gpt-oss, whose answer is the final channel alone
@@ -84,13 +88,13 @@ _FAMILIES = {
 
 def find_marks(template: str, added_tokens: Collection[str], response_template: Mapping[str, Any] | None) -> Marks:
     """`THINK`, unless the template or the tokenizer shows others."""
-    for place in (template, () if OPEN in template else added_tokens):
+    for place in (template, () if THINK_OPEN in template else added_tokens):
         if known := next((marks for sign, marks in _FAMILIES.items() if sign in place), None):
             return known
     fields = (response_template or {}).get("fields", {})
     field: Mapping[str, Any] = next((fields[name] for name in FIELDS if name in fields), {})
     opening, closing = _pattern(field, "open"), _pattern(field, "close")
-    return Marks(opening, closing) if opening and closing and not re.search(closing, CLOSE) else THINK
+    return Marks(opening, closing) if opening and closing and not re.search(closing, THINK_CLOSE) else THINK
 
 
 def _pattern(field: Mapping[str, Any], side: str) -> str:
@@ -100,13 +104,13 @@ def _pattern(field: Mapping[str, Any], side: str) -> str:
 
 
 def opening_in(prompt: str) -> str:
-    """The tag with which a rendered prompt opens the model's reasoning for it, if it does."""
-    return prompt[prompt.rindex(OPEN) :] if prompt.rstrip().endswith(OPEN) else ""
+    """The end of a rendered prompt that opens the model's reasoning for it, from the tag on."""
+    return prompt[prompt.rindex(THINK_OPEN) :] if THINK_OPEN in prompt and THINK.left_open(prompt) else ""
 
 
 def after_opened_prompt(text: str) -> str:
     """A whole reply, as it reads where the prompt has written the opening tag."""
-    return text.lstrip().removeprefix(OPEN) if text.lstrip().startswith(OPEN) else CLOSE + text
+    return text.lstrip().removeprefix(THINK_OPEN) if text.lstrip().startswith(THINK_OPEN) else THINK_CLOSE + text
 
 
 def with_opening_tags(prompt: Prompt, completion: Any, rendered_prompt: str) -> Any:
@@ -119,9 +123,9 @@ def with_opening_tags(prompt: Prompt, completion: Any, rendered_prompt: str) -> 
 def in_fields(message: Message) -> Message:
     """For a template with marks of its own, which writes them around a field of the message."""
     content = message.get("content")
-    if message["role"] != "assistant" or not isinstance(content, str) or not content.lstrip().startswith(OPEN):
+    if message["role"] != "assistant" or not isinstance(content, str) or not content.lstrip().startswith(THINK_OPEN):
         return message
-    reasoning, _, answer = content.lstrip().removeprefix(OPEN).partition(CLOSE)
+    reasoning, _, answer = content.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
     if message.get("tool_calls"):  # gpt-oss's template refuses both beside a call.
         reasoning, answer = reasoning + answer, ""
     return {**message, "content": answer} | dict.fromkeys(FIELDS, reasoning)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
+from llmrl.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from llmrl.errors import UsageError
-from llmrl.rewards.replies import THINK_CLOSE, THINK_OPEN, whole_replies
+from llmrl.rewards.replies import whole_replies
 
 
 def regex_reward(texts: Sequence[str], *, pattern: str) -> list[float]:

@@ -6,9 +6,9 @@ This runs in the trainer's process on whatever the model wrote, so no pattern ma
 import re
 from collections.abc import Sequence
 
+from llmrl.chat.reasoning import THINK_CLOSE, THINK_OPEN, opening_in
 from llmrl.rewards.commitment import Mention, is_asserted, last_list, offers_alternative
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 ANSWER_PHRASE = (
     r"(?i:\banswers?(?:\s++(?:is|are|(?:would|will|should|must) be)\b(?:\s*+:)?|\"?\s*+[:=]|(?<=final answer)\b))"
     r"|答案[是为]?[:\N{FULLWIDTH COLON}]?"
@@ -19,13 +19,10 @@ _BOX_PARTS = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| *+(?P<unbraced>(?:-?\d++(?:
 
 
 def whole_replies(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:
-    """Each text, with the opening think tag put back where the chat template wrote it for the model."""
+    """Each text, with the opening think tag put back where the prompt wrote it for the model."""
     if rendered_prompts is None:
         return list(texts)
-    return [
-        THINK_OPEN + text if prompt.rstrip().endswith(THINK_OPEN) else text
-        for text, prompt in zip(texts, rendered_prompts, strict=True)
-    ]
+    return [opening_in(prompt) + text for text, prompt in zip(texts, rendered_prompts, strict=True)]
 
 
 def after_reasoning(texts: Sequence[str], rendered_prompts: Sequence[str] | None) -> list[str]:

@@ -10,7 +10,7 @@ from llmrl import RewardModel, UsageError
 from llmrl.chat import ChatFormat
 from llmrl.data.tasks import TaskReader
 from llmrl.envs.world import World
-from llmrl.rewards import math_reward
+from llmrl.rewards import math_reward, think_format_reward
 from tests.chat.scripts import AsksOnce, double, negate, play, stub_model, template_tokenizer
 from tests.chat.test_templates import REASONING
 from tests.tiny import make_classifier, make_tokenizer
@@ -30,9 +30,9 @@ def with_reasoning(name, thought, answer):
     return marks.format(thought) + CHANNELS[name].format(answer)
 
 
-def read(tokenizer, ids):
+def read(tokenizer, ids, prompt=QUESTION):
     chat = ChatFormat(tokenizer)
-    (task,) = TaskReader("rows", chat, None, 1).read_prompts([QUESTION])
+    (task,) = TaskReader("rows", chat, None, 1).read_prompts([prompt])
     stopped = ids[-1] in chat.stop_ids(stub_model(tokenizer))
     return chat.read_reply(task, ids, task.prompt_ids, stopped=stopped)
 
@@ -45,6 +45,29 @@ def test_reasoning_is_never_the_answer_wherever_a_reply_is_cut(name):
     texts = [reply["content"] for reply in replies]
     assert math_reward(texts, answer=["7"] * len(texts)) == [0] * len(texts)
     assert math_reward(texts[-1:], answer=["42"]) == trl_think_format_reward([replies[-1:]]) == [1]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3", "gemma3", "mistral_nemo"])
+@pytest.mark.parametrize(
+    ("question", "prefill", "is_open"),
+    [
+        ("Solve it.", "<think>Let me see if 1 < 2.", True),
+        ("Solve it.", "<think>\nEasy.\n</think>\n\nIt is", False),
+        ("<think> first, then solve it.", "It is", False),
+        ("<think> first, then solve it.", None, False),
+    ],
+)
+def test_a_prefill_may_leave_the_reasoning_open(name, question, prefill, is_open):
+    prompt = [{"role": "user", "content": question}, *[{"role": "assistant", "content": prefill}] * bool(prefill)]
+    (task,) = TaskReader("rows", ChatFormat(template_tokenizer(name)), None, 1).read_prompts([prompt])
+    assert math_reward([r"\boxed{7}"], answer=["7"], rendered_prompts=[task.rendered]) == [not is_open]
+    assert think_format_reward(["Yes.</think>7"], [task.rendered]) == [is_open]
+
+
+def test_a_prefill_in_a_familys_own_marks_leaves_the_reasoning_open():
+    tokenizer = template_tokenizer("mistral_medium_3_5")
+    prompt = [*QUESTION, {"role": "assistant", "content": "[THINK]" + "Let me see. " * 20 + "So"}]
+    assert read(tokenizer, tokenizer(" 7")["input_ids"], prompt)["content"] == "<think> 7"
 
 
 def test_a_control_token_that_is_spelled_out_ends_no_reasoning():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from llmrl.rewards.replies import THINK_CLOSE, THINK_OPEN
+from llmrl.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from llmrl.types import Message
 
 _INSTRUCTIONS = """\
