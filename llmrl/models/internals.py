@@ -35,7 +35,8 @@ def reordered_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 
 def softmax_backward(output_grad: Tensor, probabilities: Tensor) -> Tensor:
-    return torch._softmax_backward_data(output_grad, probabilities, -1, probabilities.dtype)
+    """It overwrites `output_grad`."""
+    return torch._softmax_backward_data(output_grad, probabilities, -1, probabilities.dtype, grad_input=output_grad)
 
 
 def of_any_length(tensor: Tensor, *dims: int) -> Tensor:

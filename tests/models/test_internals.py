@@ -43,7 +43,7 @@ def test_operators_are_observed_forward_and_backward():
 def test_softmax_backward():
     scores, output_grad = torch.randn(3, 7, requires_grad=True), torch.randn(3, 7)
     (expected,) = torch.autograd.grad(scores.softmax(-1), scores, output_grad)
-    assert relative_error(internals.softmax_backward(output_grad, scores.softmax(-1)), expected) < 1e-6
+    assert relative_error(internals.softmax_backward(output_grad, scores.detach().softmax(-1)), expected) < 1e-6
 
 
 def test_marked_lengths_share_a_kernel_and_the_limit_holds():

@@ -186,8 +186,8 @@ class _Band:
             mixed = _weighted_sums(store.value_rows, self._values, self._value_starts, weights)
         if shared:
             matrix = store.value_pages.index_select(0, self._shared_values).view(heads, shared, -1)
-            factors = shares[..., :shared].contiguous(), matrix
-            mixed = mixed.view(self._shape).add_(torch.bmm(*factors)) if own else torch.bmm(*factors)
+            factors = shares[..., :shared], matrix
+            mixed = mixed.view(self._shape).baddbmm_(*factors) if own else torch.bmm(*factors)
         return mixed.view(heads, tokens, group, -1)
 
 

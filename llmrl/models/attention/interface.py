@@ -27,12 +27,12 @@ class Scoring(NamedTuple):
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
     def softmax(self, scores: Tensor) -> Tensor:
-        """scores: [kv heads, tokens, queries a head, keys], or with the middle two flattened."""
+        """In place. scores: [kv heads, tokens, queries a head, keys], or with the middle two flattened."""
         if self.sinks is None:
-            return scores.softmax(-1)
+            return torch.softmax(scores, -1, out=scores)
         heads, group = self.sinks.shape
-        totals = scores.float().logsumexp(-1).view(heads, -1, group)
-        return scores.softmax(-1).mul_((totals - self.sinks[:, None]).sigmoid().view(*scores.shape[:-1], 1))
+        kept = (scores.float().logsumexp(-1).view(heads, -1, group) - self.sinks[:, None]).sigmoid()
+        return torch.softmax(scores, -1, out=scores).mul_(kept.view(*scores.shape[:-1], 1))
 
     def window_start(self, positions: Any) -> Any:
         """The first position that each of these can see, which may be negative."""
