@@ -37,6 +37,11 @@ def build_tree(sequences: Sequence[Tokens]) -> tuple[torch.Tensor, Tree, list[np
     return torch.from_numpy(ids[:size]), Tree(torch.from_numpy(positions[:size]), torch.from_numpy(ends[:size])), paths
 
 
+def _added_tokens(ordered: Sequence[Tokens]) -> list[int]:
+    """What each of these sorted sequences adds to a tree of those before it."""
+    return [len(second) - shared_length(first, second) for first, second in pairwise([(), *ordered])]
+
+
 def _inputs(episode: Episode) -> Tokens:
     """Every token that precedes the last action."""
     return episode.prompt_key + episode.completion_ids[: episode.action_offsets[-1]]
@@ -60,9 +65,7 @@ class Packer:
         """
         if self.shape == "tree":
             order = sorted(range(len(sequences)), key=sequences.__getitem__)
-            ordered = [(), *(sequences[index] for index in order)]
-            added = [len(second) - shared_length(first, second) for first, second in pairwise(ordered)]
-            added = [count and count + self.branch_tokens for count in added]
+            added = [count and count + self.branch_tokens for count in _added_tokens([sequences[n] for n in order])]
         else:
             order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
 
@@ -80,6 +83,11 @@ class Packer:
         count = -(-len(fill(self.max_tokens)) // multiple) * multiple
         parts = fill(bisect_left(range(self.max_tokens), True, key=lambda budget: len(fill(budget)) <= count))
         return parts + [[] for _ in range(count - len(parts))]
+
+    def tree_tokens(self, episodes: Sequence[Episode], multiple: int = 1) -> int:
+        """In all passes together, each of which repeats the prefixes that it shares with others."""
+        parts = self.split(episodes, multiple)
+        return sum(sum(_added_tokens([_inputs(episodes[index]) for index in part])) for part in parts)
 
     def pack(self, episodes: Sequence[Episode]) -> Batch:
         sequences = [_inputs(episode) for episode in episodes]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 
 from llmrl.distributed.lockstep import Lockstep, OutOfMemory
@@ -11,10 +11,12 @@ from llmrl.distributed.weights import Weights
 from llmrl.learner.footprint import activation_bytes, state_bytes, transient_bytes
 from llmrl.models.hardware import available_memory
 from llmrl.models.network import Networks
+from llmrl.packing import Packer
 from llmrl.types import Episode
 
 # On a CPU, larger passes are no faster for each token. They pay only by repeating a long prefix less often.
 _CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN = 1280, 8
+_CPU_EXTRA_WORK = 0.02  # that smaller passes may cost, for the memory that they save
 _GPU_TOKENS = 32768
 # The rest is for fragmentation on CUDA, and elsewhere for the weights and other programs.
 _CUDA_SHARE, _HOST_SHARE = 0.8, 0.25
@@ -58,7 +60,14 @@ class Budget:
         # Long prompts count for more, since they cost more to repeat.
         lengths = [len(episode.prompt_ids) for episode in episodes]
         typical = int(fmean(lengths, lengths)) if self._policy.batch_shape == "tree" else 0
-        return min(self._ceiling, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
+        most = min(self._ceiling, max(_CPU_TOKENS, _CPU_TOKENS_PER_PROMPT_TOKEN * typical))
+
+        @cache
+        def work(tokens: int) -> int:
+            return Packer("tree", tokens, self._policy.branch_tokens).tree_tokens(episodes, self._ranks.size)
+
+        smaller = range(_CPU_TOKENS, most, max(_CPU_TOKENS // 2, most // 16))
+        return next((tokens for tokens in smaller if work(tokens) <= (1 + _CPU_EXTRA_WORK) * work(most)), most)
 
     def _room(self, actions: int) -> int:
         """Bytes for activations."""

@@ -13,6 +13,7 @@ from llmrl.learner import budget, footprint
 from llmrl.learner.peak import peak_bytes
 from llmrl.models import hardware, heads, probe
 from llmrl.models.attention.interface import UnsupportedAttention
+from llmrl.packing import Packer
 from tests.families import make_family
 from tests.tiny import VOCABULARY, flat_gradient, make_episode, make_model, make_session
 
@@ -195,3 +196,12 @@ def test_measuring_on_cuda_keeps_the_peak_that_a_run_reports(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: allocator.update(peak=100))
     assert peak_bytes(lambda: allocator.update(peak=max(allocator["peak"], 350)), device) == 250
     assert hardware.peak_memory(device) == 900
+
+
+@pytest.mark.parametrize(("start", "passes"), [(0, 2), (1000, 1)])
+def test_a_cpus_pass_grows_only_to_keep_a_long_prompt_from_repeating(start, passes):
+    """Two groups of 1,800 tokens, whose prompts may begin alike."""
+    prompts = [[9] * start + [own] * (1400 - start) for own in (10, 11)]
+    episodes = [make_episode(prompt, [reply] * 101) for prompt in prompts for reply in range(20, 24)]
+    tokens = tokens_for(make_session(), [Target(episode, 1.0) for episode in episodes])
+    assert len(Packer("tree", tokens).split(episodes)) == passes
